@@ -3,13 +3,13 @@
 from typing import TYPE_CHECKING
 
 from dask_vmprovider import errors
-from dask_vmprovider.lazy import exports
+from dask_vmprovider._support.lazy import exports
 
 if TYPE_CHECKING:
     from dask_vmprovider.aws.cluster import EC2Cluster, EC2Scheduler, EC2Worker
-    from dask_vmprovider.cluster import VMCluster
+    from dask_vmprovider.cluster.core import VMCluster
+    from dask_vmprovider.cluster.interfaces import VMInterface
     from dask_vmprovider.gcp.cluster import GCPCluster, GCPScheduler, GCPWorker
-    from dask_vmprovider.interfaces import VMInterface
     from dask_vmprovider.local.cluster import LocalVMCluster
     from dask_vmprovider.manage import Manager
     from dask_vmprovider.remote_function import function
@@ -37,7 +37,7 @@ __getattr__ = exports(
         "LocalVMCluster": ".local.cluster",
         "Manager": ".manage",
         "function": ".remote_function",
-        "VMCluster": ".cluster",
-        "VMInterface": ".interfaces",
+        "VMCluster": ".cluster.core",
+        "VMInterface": ".cluster.interfaces",
     },
 )

@@ -13,9 +13,9 @@ from distributed import Client, Future
 from distributed.core import Status
 
 import dask_vmprovider
-from dask_vmprovider.cluster import VMCluster
+from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.controller.demand import DEFAULT_MAXIMUM
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.fleet.demand import DEFAULT_MAXIMUM
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 

@@ -4,30 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import psutil
 
-from dask_vmprovider import codec
+from dask_vmprovider._support import codec
+from dask_vmprovider._support.folders import state_folder as state_folder
 from dask_vmprovider.agent.wire import write_atomically
 from dask_vmprovider.errors import RecordError
 from dask_vmprovider.model import ClusterIdentity
-from dask_vmprovider.tls import Keys
+from dask_vmprovider.transport.tls import Keys
 
 FORMAT = 1
-
-
-def state_folder(name: str) -> Path:
-    home = os.environ.get("DASK_VM_HOME") or platformdirs.user_state_dir("dask-vmprovider")
-    folder = Path(home, name)
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return folder
 
 
 def process_stamp(pid: int | None = None) -> list[float]:

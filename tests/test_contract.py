@@ -9,9 +9,7 @@ import uuid
 
 import pytest
 
-from dask_vmprovider import teardown, tls
-from dask_vmprovider.cloudinit import Boot
-from dask_vmprovider.deployment import starting
+from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.errors import MachineTypeError
 from dask_vmprovider.model import (
     CLUSTER_LABEL,
@@ -21,6 +19,8 @@ from dask_vmprovider.model import (
     Shape,
     VMState,
 )
+from dask_vmprovider.session import starting, teardown
+from dask_vmprovider.transport import tls
 from tests import fourth_cloud, kit
 
 LIVE_LIFETIME = 900

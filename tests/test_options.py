@@ -20,10 +20,12 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_vmprovider import EC2Cluster, GCPCluster, cloudinit, tls
+from dask_vmprovider import EC2Cluster, GCPCluster
+from dask_vmprovider.boot import cloudinit
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import WORKER
 from dask_vmprovider.options import parse
+from dask_vmprovider.transport import tls
 from tests.kit import cluster_class
 
 ROOT = Path(__file__).parents[1]

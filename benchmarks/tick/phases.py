@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.tick.rig import Rig
-from dask_vmprovider.deployment.waits import joined_vms
+from dask_vmprovider.session.waits import joined_vms
 
 TICKS = 9
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.aws.provider import EC2Provider
-from dask_vmprovider.cluster import VMCluster
-from dask_vmprovider.interfaces import VMInterface
+from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.cluster.interfaces import VMInterface
 
 
 class EC2Scheduler(VMInterface):

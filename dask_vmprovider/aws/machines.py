@@ -8,8 +8,8 @@ import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
+from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.aws.api import Api, Description, filters
-from dask_vmprovider.disk_cache import cached
 from dask_vmprovider.errors import MachineTypeError, PermissionDeniedError
 from dask_vmprovider.model import Architecture, Offering, Shape
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
+from dask_vmprovider._support.disk_cache import DAY, cached
 from dask_vmprovider.aws.api import Api, Description
-from dask_vmprovider.disk_cache import DAY, cached
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import Offering
 

@@ -10,9 +10,8 @@ import click
 import dask.config
 import yaml
 
-from dask_vmprovider import store
+from dask_vmprovider import clouds, store
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.manage import clouds
 from dask_vmprovider.model import slug
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import Declaration

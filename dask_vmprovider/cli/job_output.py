@@ -8,7 +8,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO, cast
 
-from dask_vmprovider.deployment.jobs import Job
 from dask_vmprovider.errors import (
     ClusterEndedError,
     ClusterNotFoundError,
@@ -18,6 +17,7 @@ from dask_vmprovider.errors import (
     VMProviderError,
 )
 from dask_vmprovider.manage.account import Account, remember
+from dask_vmprovider.session.jobs import Job
 
 _GONE = (ClusterNotFoundError, ClusterEndedError, UnreachableError, RecordError)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from dask_vmprovider import reaper, teardown
 from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import adapt_flag, command, confirm, json_flag, yes_flag
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
@@ -14,6 +13,7 @@ from dask_vmprovider.manage import changing, reading
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Summary
 from dask_vmprovider.model import VM, WORKER, ClusterIdentity
+from dask_vmprovider.session import reaper, teardown
 
 
 def detached_for(flag: str, account: Account) -> dict[str, Any]:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import click
 
-from dask_vmprovider import codec
+from dask_vmprovider._support import codec
 from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import command, json_flag
-from dask_vmprovider.cost import dollars
-from dask_vmprovider.deployment import starting
 from dask_vmprovider.manage import reading
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Details, Usage, WorkerGroup
-from dask_vmprovider.progress.board import clock
+from dask_vmprovider.placement.cost import dollars
+from dask_vmprovider.session import starting
+from dask_vmprovider.ui.progress.board import clock
 
 
 @command()

@@ -10,7 +10,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from dask_vmprovider import codec
+from dask_vmprovider._support import codec
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.manage.views import Summary

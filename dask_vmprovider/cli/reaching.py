@@ -14,18 +14,18 @@ from typing import Any
 
 import click
 
-from dask_vmprovider import logs as vm_logs
 from dask_vmprovider.abilities import Helpdesk
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.cli import job_output, output
 from dask_vmprovider.cli.command import command
-from dask_vmprovider.deployment import attaching
-from dask_vmprovider.deployment.jobs import Job
-from dask_vmprovider.deployment.life import Deployment
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, UnreachableError
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
+from dask_vmprovider.session import attaching
+from dask_vmprovider.session import logs as vm_logs
+from dask_vmprovider.session.jobs import Job
+from dask_vmprovider.session.life import Deployment
 
 _LATEST = 120
 """Seconds by which a VM's lines may reach the hub after another's, clock skew included."""

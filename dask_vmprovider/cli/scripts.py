@@ -13,19 +13,19 @@ from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.cli import job_output, output
 from dask_vmprovider.cli.command import TIMED_OUT, adapt_flag, command, json_flag
 from dask_vmprovider.cli.lifecycle import detached_for
-from dask_vmprovider.cost import dollars
-from dask_vmprovider.deployment import jobs
-from dask_vmprovider.deployment.past import Past
 from dask_vmprovider.errors import VMProviderError, WaitTimeoutError
 from dask_vmprovider.manage import changing
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.report import gather
+from dask_vmprovider.placement.cost import dollars
+from dask_vmprovider.session import jobs
+from dask_vmprovider.session.past import Past
+from dask_vmprovider.ui.report import gather
 
 if TYPE_CHECKING:
-    from dask_vmprovider.cluster import VMCluster
+    from dask_vmprovider.cluster.core import VMCluster
 
 
 @command(creates=True, runs_script=True, context_settings={"allow_interspersed_args": False})

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dask_vmprovider.lazy import exports
+from dask_vmprovider._support.lazy import exports
 
 if TYPE_CHECKING:
     from dask_vmprovider.gcp.cluster import GCPCluster, GCPScheduler, GCPWorker

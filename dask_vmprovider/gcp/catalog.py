@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dask_vmprovider.disk_cache import cached
+from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.errors import ConfigurationError, MachineTypeError, VMProviderError
 from dask_vmprovider.gcp import families, gcloud, gpus, names
 from dask_vmprovider.gcp.api import Api, Json

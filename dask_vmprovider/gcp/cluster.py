@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dask_vmprovider.cluster import VMCluster
+from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.cluster.interfaces import VMInterface
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.gcp.provider import GCPProvider
-from dask_vmprovider.interfaces import VMInterface
 
 
 class GCPScheduler(VMInterface):

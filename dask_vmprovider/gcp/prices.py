@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Mapping
 
-from dask_vmprovider.disk_cache import cached
+from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.gcp import families, gpus, names, tpu_types
 from dask_vmprovider.gcp.api import Api, Json

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from dask_vmprovider.cloudinit import HOME, UNITS
+from dask_vmprovider.boot.cloudinit import HOME, UNITS
 
 _HEAD = f"""\
 #!/bin/bash

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dask_vmprovider.cluster import VMCluster
-from dask_vmprovider.interfaces import VMInterface
+from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.cluster.interfaces import VMInterface
 from dask_vmprovider.local.options import LocalOptions
 from dask_vmprovider.local.provider import LocalProvider
 

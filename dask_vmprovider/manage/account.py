@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dask_vmprovider import codec, store
-from dask_vmprovider.deployment import attaching, finding
-from dask_vmprovider.deployment.life import Deployment
+from dask_vmprovider import clouds, store
+from dask_vmprovider._support import codec
 from dask_vmprovider.errors import (
     ClusterEndedError,
     RecordError,
     UnreachableError,
     WaitTimeoutError,
 )
-from dask_vmprovider.manage import clouds
 from dask_vmprovider.model import VM, slug
 from dask_vmprovider.provider import Provider
+from dask_vmprovider.session import attaching, finding
+from dask_vmprovider.session.life import Deployment
 
 CANNOT_BE_ASKED = (RecordError, ClusterEndedError, UnreachableError, WaitTimeoutError)
 """What attaching raises for a cluster that the cloud lists."""

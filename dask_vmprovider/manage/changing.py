@@ -7,13 +7,11 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from dask_vmprovider import store, teardown
-from dask_vmprovider.deployment import changes, notices, pausing, waits
-from dask_vmprovider.deployment.life import Deployment
+from dask_vmprovider import store
+from dask_vmprovider.controller.demand import Policy
+from dask_vmprovider.controller.hub_line import ended_because
+from dask_vmprovider.controller.roll import Pool
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, RecordError
-from dask_vmprovider.fleet.demand import Policy
-from dask_vmprovider.fleet.hub_line import ended_because
-from dask_vmprovider.fleet.roll import Pool
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account
 from dask_vmprovider.manage.views import Preempted, Summary
@@ -21,9 +19,11 @@ from dask_vmprovider.model import SCHEDULER, SpotPolicy, Stage
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import SPOT_ALIAS, spot_policy
 from dask_vmprovider.options.declare import checked
+from dask_vmprovider.session import changes, notices, pausing, teardown, waits
+from dask_vmprovider.session.life import Deployment
 
 if TYPE_CHECKING:
-    from dask_vmprovider.cluster import VMCluster
+    from dask_vmprovider.cluster.core import VMCluster
 
 _DELETED = "it was deleted"
 _SLACK_SECONDS = 60

@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dask_vmprovider.controller.roll import Roll
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.fleet.roll import Roll
 from dask_vmprovider.manage.views import Amount, Node, Summary, Usage, Utilization, WorkerGroup
 from dask_vmprovider.model import (
     NAME_LABEL,
@@ -20,7 +20,7 @@ from dask_vmprovider.model import (
     claim_name,
 )
 from dask_vmprovider.options.declare import nearest
-from dask_vmprovider.reaper import live_clusters
+from dask_vmprovider.session.reaper import live_clusters
 from dask_vmprovider.store import Record
 
 _CORDONED = "closing_gracefully"

@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
+from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.manage import changing, reading
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import WORKER
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.threads import in_thread
 
 
 class Manager:

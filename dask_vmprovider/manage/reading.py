@@ -8,11 +8,10 @@ import json
 import time
 from typing import Any
 
-from dask_vmprovider import codec, report, store
+from dask_vmprovider import store
+from dask_vmprovider._support import codec
+from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import Helpdesk
-from dask_vmprovider.deployment import attaching, notices
-from dask_vmprovider.deployment.life import Deployment
-from dask_vmprovider.deployment.past import Past
 from dask_vmprovider.errors import (
     ClusterEndedError,
     ClusterNotFoundError,
@@ -26,9 +25,12 @@ from dask_vmprovider.model import VM, VMState, slug
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.report import gather
-from dask_vmprovider.report.model import Change
-from dask_vmprovider.threads import in_thread
+from dask_vmprovider.session import attaching, notices
+from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.past import Past
+from dask_vmprovider.ui import report
+from dask_vmprovider.ui.report import gather
+from dask_vmprovider.ui.report.model import Change
 
 _ENDED_UNSEEN = "The cluster has ended, while this computer was not attached."
 _ASKED_AT_ONCE = 8

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from dask_vmprovider.cost import Cost
+from dask_vmprovider.placement.cost import Cost
 
 
 @dataclass(frozen=True)

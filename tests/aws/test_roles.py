@@ -4,8 +4,9 @@ import dataclasses
 import botocore.exceptions
 import pytest
 
-from dask_vmprovider import errors, reaper, teardown
+from dask_vmprovider import errors
 from dask_vmprovider.model import SCHEDULER, Group
+from dask_vmprovider.session import reaper, teardown
 from tests.aws.conftest import Driver
 from tests.clouds.ec2.access import document
 from tests.clouds.web import Server

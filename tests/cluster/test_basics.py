@@ -13,9 +13,9 @@ import pytest
 from distributed import Client, Security, SpecCluster
 
 import dask_vmprovider
-from dask_vmprovider import tls
 from dask_vmprovider.agent.wire import HubConnection, Refused, tls_context
 from dask_vmprovider.errors import VMProviderWarning
+from dask_vmprovider.transport import tls
 from tests.kit import CHEAP, assert_nothing_left, cluster_class, machine_of, until
 
 AWKWARD = {

@@ -3,11 +3,11 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_vmprovider import offerings
 from dask_vmprovider.agent.hub.lease import LEASE_SECONDS, Lease
-from dask_vmprovider.fleet import demand, plan
-from dask_vmprovider.fleet.claims import Claim
+from dask_vmprovider.controller import demand, plan
+from dask_vmprovider.controller.claims import Claim
 from dask_vmprovider.model import Offering
+from dask_vmprovider.placement import offerings
 
 quick = settings(derandomize=True, max_examples=100, database=None, deadline=None)
 

@@ -30,7 +30,7 @@ def test_a_detached_rehearsal_pauses_resumes_and_runs_a_script(launch, tmp_path,
 
 
 def test_silence_logs_hides_progress_and_warnings_until_the_close(launch, capsys):
-    logger = logging.getLogger("dask_vmprovider.fleet")
+    logger = logging.getLogger("dask_vmprovider.controller")
     cluster = launch("local", silence_logs=True, progress="auto")
     assert not logger.isEnabledFor(logging.WARNING)
     cluster.close()

@@ -8,8 +8,8 @@ import pytest
 from distributed import Client, SpecCluster
 from distributed.deploy.cluster import Cluster
 
+from dask_vmprovider.cluster.speccluster import DeployedCluster
 from dask_vmprovider.errors import ClusterEndedError, LeakError, PermissionDeniedError
-from dask_vmprovider.speccluster import DeployedCluster
 from tests.kit import CHEAP, assert_nothing_left, cluster_class, machine_of, run_client, until
 
 

@@ -18,7 +18,7 @@ from tornado.httpclient import AsyncHTTPClient
 from tornado.websocket import websocket_connect
 
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.progress import terminal
+from dask_vmprovider.ui.progress import terminal
 from tests.front.kit import HOSTILE, assert_inert, assert_is_text
 from tests.kit import CHEAP, assert_nothing_left, until
 

@@ -4,9 +4,9 @@ import socket
 
 from distributed import get_worker
 
-from dask_vmprovider.cloudinit import Boot
+from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.gcp import GCPCluster
-from dask_vmprovider.tls import boot_keys
+from dask_vmprovider.transport.tls import boot_keys
 from tests.gcp.conftest import Driver, eventually
 
 CHEAP = {"bootstrap": False, "worker_class": "distributed.Worker", "progress": "none"}

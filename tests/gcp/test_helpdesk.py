@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from dask_vmprovider import errors, gcp, teardown
+from dask_vmprovider import errors, gcp
 from dask_vmprovider.gcp import permissions
+from dask_vmprovider.session import teardown
 from tests.gcp.conftest import Driver, eventually
 
 DOCS = Path(__file__).parents[2] / "docs" / "gcp.md"

@@ -4,10 +4,11 @@ import subprocess
 import pytest
 import yaml
 
-from dask_vmprovider import errors, reaper, teardown
+from dask_vmprovider import errors
 from dask_vmprovider.agent import clouds
 from dask_vmprovider.gcp.release import release
 from dask_vmprovider.model import SCHEDULER, VMState
+from dask_vmprovider.session import reaper, teardown
 from tests.gcp.conftest import Driver, eventually
 
 FILES = [{"path": "/var/lib/dask-vm/a b", "permissions": "0600", "content": "'$x'\nEOF\n"}]

@@ -1,0 +1,1 @@
+"""What a VM boots from: its user-data, and the bundle that follows."""

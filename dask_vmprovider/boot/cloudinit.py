@@ -1,0 +1,87 @@
+"""User-data. Anyone who can describe a VM can read it, so it holds nothing of the user's."""
+
+from __future__ import annotations
+
+import json
+import math
+import string
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dask_vmprovider.transport.tls import Keys
+
+HOME = "/var/lib/dask-vm"
+UNITS = "/etc/systemd/system"
+_TIMER_DELAY = 60  # the agent goes first, since it can say why
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes text of several lines as it is, which keeps user-data small and readable."""
+
+
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, style="|" if "\n" in text else None
+    ),
+)
+
+
+def templates() -> Path:
+    package = Path(__file__).parents[1]
+    # A wheel has the folder inside the package, and a checkout beside it.
+    folder = package / "cloud-init"
+    return folder if folder.is_dir() else package.parent / "cloud-init"
+
+
+def template(name: str) -> str:
+    return (templates() / name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Boot:
+    """All that a cluster's user-data is made from."""
+
+    keys: Keys
+    hub_port: int
+    scheduler_port: int
+    boot_timeout: float
+
+    def user_data(self, hub: str | None, lifetime: float | None) -> str:
+        """For workers that find their hub at this address, or with None for the scheduler."""
+        role = "worker" if hub else "scheduler"
+        # A stub outwaits the client, which reads its console. Workers also wait for the hub.
+        patience = self.boot_timeout * (2 if hub else 1) + min(self.boot_timeout, 60)
+        settings = {
+            "hub": hub,
+            "port": self.hub_port,
+            "scheduler_port": self.scheduler_port,
+            "patience": patience,
+            "lifetime": lifetime,
+        }
+        files = {
+            f"{HOME}/boot.json": json.dumps(settings),
+            f"{HOME}/boot.pem": self.keys.identity(role),
+            f"{HOME}/ca.pem": self.keys.ca(role),
+            f"{HOME}/stub.py": template("stub.py"),
+        }
+        units = {"dask-vm.service": template("dask-vm.service")}
+        if lifetime:
+            timer = string.Template(template("dask-vm-lifetime.timer"))
+            seconds = math.ceil(lifetime) + _TIMER_DELAY
+            units["dask-vm-lifetime.timer"] = timer.substitute(seconds=seconds)
+        config: dict[str, Any] = {
+            "write_files": [
+                *(_file(path, content, "0600") for path, content in files.items()),
+                *(_file(f"{UNITS}/{name}", content, "0644") for name, content in units.items()),
+            ],
+            "runcmd": [["systemctl", "enable", "--now", "--no-block", *units]],
+        }
+        return "#cloud-config\n" + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=1000)
+
+
+def _file(path: str, content: str, permissions: str) -> dict[str, str]:
+    return {"path": path, "permissions": permissions, "content": content}

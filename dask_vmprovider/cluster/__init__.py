@@ -1,0 +1,1 @@
+"""The cluster as Dask sees it. Only this package knows of ``SpecCluster``."""

@@ -1,0 +1,121 @@
+"""A claim is one wished-for VM, from the moment that it is named until it is deleted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from dask_vmprovider._support.codec import UNSHARED
+from dask_vmprovider.model import VM, Offering, Stage
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A batch whose outcome is not known yet. Sending it again is safe."""
+
+    token: str
+    group: str
+    first: int
+    count: int
+    offering: Offering
+    lifetime: float | None
+
+
+@dataclass(eq=False)
+class Claim:
+    name: str
+    group: str
+    number: int
+    attempt: int = 1
+    """One more than that of the failed VM which it replaces."""
+    stage: Stage = Stage.REQUESTED
+    launch: Launch | None = None
+    offering: Offering | None = None
+    vm: VM | None = None
+    launched: float | None = None
+    joined: float | None = None
+    listed: bool = False
+    """Whether a listing has ever shown its VM."""
+    unlisted: bool = False
+    """Whether the latest listing left its VM out."""
+    report: dict[str, Any] = field(default_factory=dict, metadata=UNSHARED)
+    """Its agent's latest report."""
+    absent_since: float | None = None
+    """Since when the scheduler has lacked the workers that had joined."""
+    leaving: bool = False
+    forced: bool = False
+    released: bool = False
+    """The user named this very VM to go."""
+    preempted: bool = False
+    draining_since: float | None = None
+    kept_until: float = 0.0
+    """It could not be drained, and is not tried again before this."""
+
+    @property
+    def is_unsent(self) -> bool:
+        return self.vm is None and self.launch is None
+
+    @property
+    def is_working(self) -> bool:
+        return self.stage is Stage.JOINED and not self.leaving and self.absent_since is None
+
+
+class Event(NamedTuple):
+    """A line of the cluster's history."""
+
+    time: float
+    vm: str
+    stage: Stage
+    reason: str
+
+
+class Load(NamedTuple):
+    """What the scheduler says of one claim's workers, added up."""
+
+    workers: int = 0
+    hosts: int = 0
+    threads: int = 0
+    running: int = 0
+    results: int = 0
+    bytes: int = 0
+    memory_limit: int = 0
+
+
+_NO_LOAD = Load()
+
+
+def loads_of(overview: dict[str, Any]) -> dict[str, Load]:
+    loads: dict[str, Load] = {}
+    hosts: dict[str, set[str]] = {}
+    for worker in overview["workers"].values():
+        name = worker["claim"]
+        hosts.setdefault(name, set()).add(worker["address"].rpartition(":")[0])
+        so_far = loads.get(name, _NO_LOAD)
+        loads[name] = Load(
+            so_far.workers + 1,
+            len(hosts[name]),
+            so_far.threads + worker["threads"],
+            so_far.running + worker["running"],
+            so_far.results + worker["results"],
+            so_far.bytes + worker["bytes"],
+            so_far.memory_limit + worker["memory_limit"],
+        )
+    return loads
+
+
+def host_names(claim: Claim) -> dict[str, str]:
+    """The private address of each of a claim's hosts, by the name that the hub gives it."""
+    if not (claim.vm and claim.vm.private_address):
+        return {}
+    others = {f"{claim.name}.h{n}": host for n, host in enumerate(claim.vm.hosts) if n}
+    return {claim.name: claim.vm.private_address, **others}
+
+
+def merge_reports(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    """A claim has come as far as its slowest host, and has the troubles of them all."""
+    if len(reports) == 1 or not any(reports):
+        return reports[0] if reports else {}
+    stages = list(Stage)
+    slowest = min(reports, key=lambda each: stages.index(each.get("stage", Stage.BOOTING)))
+    merged = {key: value for report in (*reports, slowest) for key, value in report.items()}
+    return {**merged, "stage": slowest.get("stage", Stage.BOOTING)}

@@ -1,0 +1,149 @@
+"""The fleet's decisions. Time and observations come in as arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask_vmprovider import errors
+from dask_vmprovider.agent.hub.watchdog import in_words
+from dask_vmprovider.controller.claims import Claim, Load
+from dask_vmprovider.model import SCHEDULER, Stage
+
+LISTING_LAG = 90.0
+"""How long a new VM may be missing from listings."""
+SILENCE = 15.0
+"""How long an agent whose workers have left the scheduler may be silent."""
+LARGEST_BATCH = 1000
+
+_FAILURES: Mapping[str, type[errors.VMProviderError]] = {
+    "bootstrap": errors.BootstrapError,
+    "install": errors.InstallError,
+    "index": errors.IndexUnreachableError,
+    "gpu": errors.GPUError,
+    "identity": errors.PermissionDeniedError,
+    "memory": errors.OutOfMemoryError,
+    "disk": errors.OutOfDiskError,
+}
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the hub said this tick. None means unknown, which is never taken for gone."""
+
+    hub_answered: bool = False
+    loads: Mapping[str, Load] | None = None
+    drains: Mapping[str, str] = field(default_factory=dict)
+    silent: Mapping[str, float] = field(default_factory=dict)
+    demand: Sequence[Mapping[str, Any]] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Why a claim must go now."""
+
+    reason: str
+    error: errors.VMProviderError | None = None
+    """Set if it was the VM's own failure, which counts toward the breaker."""
+
+
+def reported_error(claim: Claim, report: Mapping[str, Any]) -> errors.VMProviderError:
+    kind = _FAILURES.get(report["kind"], errors.CrashError)
+    stage = claim.report.get("stage", claim.stage)
+    return kind(report["cause"], report["remedy"], vm=claim.name, stage=stage, log=report["tail"])
+
+
+def judge(claim: Claim, seen: Seen, now: float, hub_up: float, timeout: float) -> Verdict | None:
+    """Whether a launched claim is lost. A worker's ``timeout`` runs from ``hub_up`` at earliest."""
+    assert claim.vm
+    assert claim.launched is not None
+    if "failure" in claim.report:
+        error = reported_error(claim, claim.report["failure"])
+        return Verdict(error.cause, error)
+    if not claim.vm.alive:
+        what = "was deleted" if claim.vm.state == "deleting" else "stopped"
+        return _gone(claim, f"{what} ({claim.vm.reason})" if claim.vm.reason else what)
+    if claim.unlisted and _is_really_gone(claim, seen, now):
+        return _gone(claim, "is gone from the cloud's listing")
+    if claim.group == SCHEDULER or seen.loads is None or claim.vm.queued:
+        return None
+    if claim.joined is None and now - max(claim.launched, hub_up) > timeout:
+        return _late(claim, timeout)
+    if claim.absent_since is not None and not claim.leaving:
+        if seen.silent.get(claim.name, 0) > min(SILENCE, timeout):
+            return Verdict("its agent has stopped answering")
+        if now - claim.absent_since > timeout:
+            return _late(claim, timeout)
+    return None
+
+
+def _is_really_gone(claim: Claim, seen: Seen, now: float) -> bool:
+    if claim.report:
+        # Listings are eventually consistent, so a VM that still speaks is believed first.
+        if claim.group == SCHEDULER:
+            return not seen.hub_answered
+        in_scheduler = seen.loads is None or claim.name in seen.loads
+        return not in_scheduler and (claim.joined is not None or claim.name in seen.silent)
+    return claim.listed or now - (claim.launched or now) > LISTING_LAG
+
+
+def _gone(claim: Claim, what: str) -> Verdict:
+    assert claim.vm
+    if claim.joined is not None or claim.vm.spot:
+        return Verdict(f"it {what}")
+    error = errors.BootError(
+        f"The VM {what} before it joined.",
+        "If that happens again, check that the image boots and has cloud-init and Python 3.8+.",
+        vm=claim.name,
+        stage=claim.stage,
+    )
+    return Verdict(error.cause, error)
+
+
+def late_error(claim: Claim, timeout: float) -> errors.BootTimeoutError:
+    if claim.stage is Stage.BOOTING:
+        remedy = (
+            "It never answered. Check that the image has cloud-init and Python 3.8+, and that "
+            "the firewall lets the VMs reach each other; or raise boot_timeout."
+        )
+    else:
+        remedy = "Raise boot_timeout, or trim the environment with package_sync_only."
+    cause = f"The VM did not join within {in_words(timeout)}."
+    return errors.BootTimeoutError(cause, remedy, vm=claim.name, stage=claim.stage)
+
+
+def _late(claim: Claim, timeout: float) -> Verdict:
+    error = late_error(claim, timeout)
+    return Verdict(error.cause, error)
+
+
+def trips_breaker(claim: Claim, error: Exception, streak: int, any_working: bool) -> bool:
+    """Whether to stop replacing. ``streak`` counts the group's failures since its last join."""
+    if type(error) is errors.InstallError and not any_working:
+        return True  # the same pins will fail in the same way
+    return claim.attempt >= (3 if streak >= 3 else 6)
+
+
+def choose_surplus(claims: Sequence[Claim], loads: Mapping[str, Load], target: int) -> list[Claim]:
+    """Pick the claims to give up: those that have not joined, then the emptiest and youngest."""
+
+    def worth(claim: Claim) -> tuple[bool, bool, int, int, int, int]:
+        load = loads.get(claim.name, Load())
+        progress = list(Stage).index(claim.stage)
+        present = claim.joined is not None and claim.absent_since is None
+        return present, load.running > 0, load.bytes, load.results, progress, -claim.number
+
+    return sorted(claims, key=worth, reverse=True)[target:]
+
+
+def runs(claims: Iterable[Claim]) -> Iterator[list[Claim]]:
+    """Split a group's claims into runs of consecutive numbers, each of which one call launches."""
+    run: list[Claim] = []
+    for claim in sorted(claims, key=lambda each: each.number):
+        if run and (claim.number != run[-1].number + 1 or len(run) == LARGEST_BATCH):
+            yield run
+            run = []
+        run.append(claim)
+    if run:
+        yield run

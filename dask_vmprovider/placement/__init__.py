@@ -1,0 +1,1 @@
+"""Which machines to use, where, and at what price."""

@@ -1,0 +1,62 @@
+"""Finding a cluster by name. The cloud's labels are the truth; the record only holds the keys."""
+
+from __future__ import annotations
+
+import difflib
+import time
+from collections.abc import Sequence
+
+from dask_vmprovider.errors import ClusterExistsError, ClusterNotFoundError, ConfigurationError
+from dask_vmprovider.model import NAME_LABEL, VM, VMState, slug
+from dask_vmprovider.provider import Provider
+from dask_vmprovider.session.reaper import live_clusters
+
+
+def named(vms: Sequence[VM], name: str) -> list[VM]:
+    """The VMs of the clusters that go by this name or id, but for those being deleted."""
+    return [
+        vm
+        for vm in vms
+        if vm.state is not VMState.DELETING
+        and (slug(name) == vm.labels.get(NAME_LABEL) or name in (vm.cluster_id, _default_name(vm)))
+    ]
+
+
+def refuse_name_in_use(provider: Provider, name: str) -> None:
+    if not slug(name):
+        raise ConfigurationError(f"The name {name!r} has no ASCII letter or digit.", "Add one.")
+    if live_clusters(named(provider.list_vms(None), name), time.time()):
+        raise ClusterExistsError(
+            f"A cluster named {name!r} is already running.",
+            "Attach to it with from_name(), delete it with `dask-vm down`, or choose another name.",
+        )
+
+
+def vms_of(provider: Provider, name: str) -> list[VM]:
+    """The VMs of the one cluster with this name. A live one goes before what others left."""
+    everything = provider.list_vms(None)
+    vms = named(everything, name)
+    if not vms:
+        raise not_found(name, everything)
+    ids = live_clusters(vms, time.time()) or {max(vms, key=lambda vm: vm.created).cluster_id}
+    if len(ids) > 1:
+        raise ClusterExistsError(
+            f"Several clusters are named {name!r}.",
+            f"Give one of their ids: {', '.join(sorted(ids))}.",
+        )
+    return [vm for vm in vms if vm.cluster_id in ids]
+
+
+def not_found(name: str, vms: Sequence[VM]) -> ClusterNotFoundError:
+    names = sorted(
+        {vm.labels.get(NAME_LABEL, "") for vm in vms if vm.state is not VMState.DELETING}
+    )
+    near = difflib.get_close_matches(slug(name), names, n=5, cutoff=0.4) or names[:5]
+    return ClusterNotFoundError(
+        f"There is no cluster named {name!r}.",
+        f"There are: {', '.join(near)}." if near else "There is none in this project or region.",
+    )
+
+
+def _default_name(vm: VM) -> str:
+    return f"dask-{vm.cluster_id}"

@@ -1,0 +1,152 @@
+"""Reaching a new scheduler VM, and telling "not booted" from "unreachable" if that fails."""
+
+from __future__ import annotations
+
+import socket
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from dask_vmprovider.agent.wire import Refused
+from dask_vmprovider.boot import bundle
+from dask_vmprovider.controller import plan
+from dask_vmprovider.controller.claims import Claim
+from dask_vmprovider.controller.loop import Fleet
+from dask_vmprovider.errors import (
+    BootError,
+    OutOfDiskError,
+    TransientError,
+    UnreachableError,
+)
+from dask_vmprovider.model import SCHEDULER, VM, Stage
+from dask_vmprovider.options.cluster import Options
+from dask_vmprovider.provider import Site
+from dask_vmprovider.session import waits
+from dask_vmprovider.transport.hub_client import HubClient
+from dask_vmprovider.transport.tls import Keys
+
+_LISTENING = "dask-vm: listening for the client"
+_CONSOLE_PAUSE = 10.0
+"""A booting VM drops packets just as a firewall does. Only its console tells the two apart."""
+_KNOCK_SECONDS = 2.0
+
+
+class Handshake:
+    def __init__(
+        self, fleet: Fleet, options: Options, site: Site, pause: Callable[[float], None]
+    ) -> None:
+        """``pause`` sleeps, and raises if the cluster has ended or is being closed."""
+        self._fleet = fleet
+        self._options = options
+        self._site = site
+        self._sleep = pause
+        self._began = time.time()
+        claim = fleet.roll.scheduler
+        assert claim
+        self._claim: Claim = claim
+
+    def await_vm(self) -> VM:
+        """The scheduler's VM, once it has an address."""
+        pool = self._fleet.roll.pools[SCHEDULER]
+        while not (self._claim.vm and self._fleet.lister.address_of(self._claim.vm)):
+            obstacle = pool.obstacle
+            if obstacle and (not isinstance(obstacle, TransientError) or self._is_late):
+                raise obstacle
+            if self._is_late:
+                raise self._late()
+            self._pause(0.05)
+        return self._claim.vm
+
+    def deliver(
+        self, keys: Keys, blobs: Mapping[str, Path], finish: Callable[[HubClient], None]
+    ) -> HubClient:
+        """Send the agent to the stub, then the files to the hub, and call ``finish``."""
+        assert self._claim.vm
+        address = self._fleet.lister.address_of(self._claim.vm)
+        assert address
+        hub = HubClient(address, self._options.hub_port, keys)
+        agent, reached = bundle.agent_zip(), False
+        look_at, was_listening = time.time() + _CONSOLE_PAUSE, False
+        while True:
+            try:
+                if not reached:
+                    # Briefly, since a booting VM drops packets and the cloud may have news.
+                    socket.create_connection((hub.host, hub.port), _KNOCK_SECONDS).close()
+                    hub.upload("/agent", agent, len(agent), timeout=10)
+                    reached = True
+                hub.send_blobs(blobs)
+                finish(hub)
+                return hub
+            except OSError as error:
+                if isinstance(error, Refused) and error.status == 507:
+                    raise OutOfDiskError(
+                        "The bundle does not fit on the disk.",
+                        "Raise filesystem_size.",
+                        vm=self._claim.name,
+                        stage=Stage.BOOTING,
+                    ) from error
+                if not reached and (self._is_late or time.time() > look_at):
+                    log = self._fleet.last_lines(self._claim)
+                    is_listening = any(_LISTENING in line for line in log)
+                    if is_listening and (was_listening or self._is_late):
+                        raise self._unreachable(hub.host, hub.port, error, log) from error
+                    # Ever more rarely while it boots, since each look is a call to the cloud.
+                    booting_for = 0 if is_listening else min(time.time() - self._began, 50)
+                    look_at = time.time() + _CONSOLE_PAUSE + booting_for
+                    was_listening = is_listening
+                if self._is_late:
+                    raise self._late(
+                        f" Connecting to {hub.host}:{hub.port} gave: {error}."
+                    ) from error
+            self._pause(0.05 if reached else 0.2)
+
+    def await_scheduler(self, hub: HubClient) -> dict[str, Any]:
+        """What the scheduler says of itself, once it runs and can be reached."""
+        while self._claim.stage is not Stage.JOINED:
+            if self._is_late:
+                raise self._late()
+            self._pause(0.05)
+        if not self._options.pipes_scheduler:
+            port = self._options.scheduler_port
+            try:
+                socket.create_connection((hub.host, port), 10).close()
+            except OSError as error:
+                raise self._unreachable(hub.host, port, error, ()) from error
+        return dict(self._claim.report["ready"])
+
+    def _pause(self, seconds: float) -> None:
+        self._sleep(seconds)
+        # The scheduler may take minutes yet, and the start would fail then for this very reason.
+        if self._options.workers_to_await:
+            waits.raise_if_hopeless(self._fleet.roll)
+
+    @property
+    def _is_late(self) -> bool:
+        now = time.time()
+        booting_for = now - (self._claim.launched or self._began)
+        overall = now - self._began > self._options.start_timeout
+        return overall or booting_for > self._options.boot_timeout
+
+    def _late(self, detail: str = "") -> BootError:
+        error = plan.late_error(
+            self._claim, min(self._options.boot_timeout, self._options.start_timeout)
+        )
+        error.cause += detail
+        error.log = self._fleet.last_lines(self._claim)
+        if detail and not error.log:
+            error.remedy += f" It may also be up, behind a firewall. {self._site.firewall_hint}"
+        return error
+
+    def _unreachable(
+        self, host: str, port: int, error: OSError, log: tuple[str, ...]
+    ) -> UnreachableError:
+        return UnreachableError(
+            f"The VM has booted, but this computer cannot reach {host}:{port} ({error}). "
+            "A firewall is in the way.",
+            f"{self._site.firewall_hint} If your own network lets only HTTPS out, pass "
+            "scheduler_port=443, hub_port=443.",
+            vm=self._claim.name,
+            stage=self._claim.stage,
+            log=log,
+        )

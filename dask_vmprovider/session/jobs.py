@@ -1,0 +1,124 @@
+"""Scripts that run on the scheduler's VM."""
+
+from __future__ import annotations
+
+import base64
+import codecs
+import os
+import sys
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from dask_vmprovider.agent.wire import Refused
+from dask_vmprovider.boot import bundle
+from dask_vmprovider.errors import ConfigurationError, UnreachableError, WaitTimeoutError
+from dask_vmprovider.options import parse
+from dask_vmprovider.session.life import Deployment
+
+KEEP_OUTPUT = 3600.0
+_RECONNECT_SECONDS = 120
+_STREAMS = ("stdout", "stderr")
+AnyPath = str | os.PathLike[str]
+
+
+class Job:
+    """A script's run. With no ``id``, the cluster's latest."""
+
+    def __init__(self, deployment: Deployment, id: str | None = None) -> None:
+        self.id = id
+        self.status: int | None = None
+        """Its exit status, once ``read`` or ``wait`` has seen it end."""
+        self._deployment = deployment
+        self._offsets = dict.fromkeys(_STREAMS, 0)
+        self._decoders = {s: codecs.getincrementaldecoder("utf-8")("replace") for s in _STREAMS}
+
+    def read(self) -> tuple[str, str]:
+        """What it has written to standard output and error since the last call."""
+        with self._deployment.hub() as hub:
+            try:
+                reply = hub.call("/jobs/read", {"id": self.id, **self._offsets}, timeout=30)
+            except Refused as refusal:
+                raise ConfigurationError("The cluster has run no such script.") from refusal
+        self.id, self.status, texts = reply["id"], reply["status"], []
+        for stream in _STREAMS:
+            data = base64.b64decode(reply[stream])
+            self._offsets[stream] += len(data)
+            texts.append(self._decoders[stream].decode(data))
+        return texts[0], texts[1]
+
+    def wait(
+        self, timeout: float | None = None, out: TextIO | None = None, err: TextIO | None = None
+    ) -> int:
+        """Copy its output here as it comes, and return its exit status. Blocks."""
+        began = heard = time.monotonic()
+        while True:
+            try:
+                texts = self.read()
+                heard = time.monotonic()
+            except UnreachableError:
+                if time.monotonic() - heard > _RECONNECT_SECONDS:
+                    raise
+                texts = "", ""
+            for text, stream in zip(texts, (out or sys.stdout, err or sys.stderr), strict=True):
+                print(text, end="", file=stream, flush=True)
+            if self.status is not None:
+                return self.status
+            if timeout is not None and time.monotonic() - began > timeout:
+                raise WaitTimeoutError(f"The script still runs after {timeout:g} s.", "Wait again.")
+            self._deployment.sleep(0 if any(texts) else 0.25)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}: {'running' if self.status is None else f'status {self.status}'}>"
+
+
+def gather_files(script: AnyPath, inputs: Iterable[AnyPath]) -> dict[str, Path]:
+    """By their paths in the job's folder: relative ones as they are, others by name alone."""
+    files: dict[str, Path] = {}
+    for given in (Path(script).resolve(), *map(Path, inputs)):
+        if not given.exists():
+            raise ConfigurationError(f"There is no file {str(given)!r}.", "Check the path.")
+        name = Path(given.name) if given.is_absolute() or ".." in given.parts else given
+        for path in sorted(given.rglob("*")) if given.is_dir() else [given]:
+            place = (name / path.relative_to(given)).as_posix()
+            if path.is_file() and not files.setdefault(place, path).samefile(path):
+                raise ConfigurationError(f"Two files would be named {place!r}.", "Rename one.")
+    if not Path(script).is_file():
+        raise ConfigurationError(f"{str(script)!r} is not a file.", "Name a Python script.")
+    return files
+
+
+def submit(
+    deployment: Deployment,
+    script: AnyPath,
+    arguments: Sequence[object],
+    inputs: Iterable[AnyPath],
+    output: str | None,
+    ends_cluster: bool,
+    keep_output: float,
+) -> Job:
+    if ends_cluster and not deployment.options.detached:
+        raise ConfigurationError(
+            "Only a detached cluster can remove itself after a script.", "Pass detached=True."
+        )
+    files = gather_files(script, inputs)
+    digests = bundle.digests(
+        files, deployment.options.max_bundle_size, "Put large inputs in a bucket"
+    )
+    job = {
+        "id": uuid.uuid4().hex[:12],
+        "script": f"./{Path(script).resolve().name}",
+        "arguments": [parse.verbatim(each) for each in arguments],
+        "files": digests,
+        "output": output and output.rstrip("/"),
+        "ends_cluster": ends_cluster,
+        "keep_output": keep_output,
+    }
+    with deployment.hub() as hub:
+        hub.send_blobs({digests[name]: path for name, path in files.items()})
+        # Once the script runs the client may vanish, so its scale() or adapt() must be there.
+        deployment.flush()
+        hub.call("/jobs/start", job, timeout=60)
+    return Job(deployment, str(job["id"]))

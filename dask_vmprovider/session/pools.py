@@ -1,0 +1,127 @@
+"""From a group that the user describes to a pool that the fleet can launch."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.model import SCHEDULER, Group, Offering, Price
+from dask_vmprovider.options.cluster import Options
+from dask_vmprovider.placement import cost, offerings, picking
+from dask_vmprovider.provider import Provider
+
+
+def stock(pool: Pool, provider: Provider, options: Options) -> None:
+    """Find a pool's offerings, and their prices if a cap needs them."""
+    pool.offerings = picking.offerings_for(provider, pool.group.shape, options.prices)
+    if options.is_capped:
+        pool.prices = prices_of(pool, provider, options)
+        pool.offerings = _priced(pool)
+    pool.group = _with_gpus(pool.group, min(offering.gpus for offering in pool.offerings))
+
+
+def stock_first(scheduler: Pool, workers: Pool, provider: Provider, options: Options) -> None:
+    for pool in (workers, scheduler):
+        stock(pool, provider, options)
+    # The scheduler's zone becomes everyone's, so it must sell the workers' machines too.
+    rank: dict[str, int] = {}
+    types = list(dict.fromkeys(offering.machine_type for offering in workers.offerings))
+    for offering in workers.offerings:
+        rank.setdefault(offering.zone, types.index(offering.machine_type))
+    shared = [offering for offering in scheduler.offerings if offering.zone in rank]
+    scheduler.offerings = sorted(shared, key=lambda each: rank[each.zone]) or scheduler.offerings
+    if options.max_hourly_cost:
+        hourly = plan_of([scheduler, workers]).hourly
+        if hourly and hourly > options.max_hourly_cost + 1e-9:
+            raise ConfigurationError(
+                f"The scheduler and {workers.target} workers cost {cost.dollars(hourly)} an hour, "
+                f"and max_hourly_cost is {options.max_hourly_cost:g}.",
+                "Ask for fewer or smaller machines, or raise the cap.",
+            )
+
+
+def prices_of(pool: Pool, provider: Provider, options: Options) -> dict[str, Price]:
+    ranked = offerings.rank(pool.offerings, pool.group.shape, None, roam=True)
+    return cost.look_up(provider, ranked, pool.group.shape, options.prices)
+
+
+def _priced(pool: Pool) -> list[Offering]:
+    def unpriced(offering: Offering) -> list[Offering]:
+        markets = offerings.rank([offering], pool.group.shape, None, roam=True)
+        return [each for each in markets if pool.price(each).total is None]
+
+    known = [offering for offering in pool.offerings if not unpriced(offering)]
+    dropped = {o.machine_type for o in pool.offerings} - {o.machine_type for o in known}
+    if not known or (dropped and pool.group.shape.machine_types):
+        first = unpriced(next(o for o in pool.offerings if o.machine_type in dropped))[0]
+        key = f"{'spot:' if first.spot else ''}{first.machine_type}"
+        raise ConfigurationError(
+            f"A cap on the cost needs prices, and that of {first} or of its disk is unknown.",
+            f"Let your account read the cloud's price list, or pass prices={{{key!r}: USD_AN_HOUR, "
+            "'disk': USD_A_GB_MONTH}.",
+        )
+    return known
+
+
+def _with_gpus(group: Group, gpus: int) -> Group:
+    """One worker for each GPU, unless the user or the worker class divides the machine."""
+    if not gpus or group.name == SCHEDULER:
+        return dataclasses.replace(group, gpus=gpus)
+    divides_itself = group.worker_class.endswith("CUDAWorker")
+    processes = gpus if group.processes == 1 and not divides_itself else group.processes
+    resources = {"GPU": 1 if divides_itself else max(1, gpus // processes), **group.resources}
+    keywords = {**group.worker_options, "resources": resources}
+    return dataclasses.replace(group, gpus=gpus, processes=processes, worker_options=keywords)
+
+
+@dataclass(frozen=True)
+class PlannedGroup:
+    name: str
+    count: int
+    offering: Offering
+    price: Price
+    """Of one VM."""
+    fallbacks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a start would create."""
+
+    groups: tuple[PlannedGroup, ...]
+
+    @property
+    def hourly(self) -> float | None:
+        """In USD, with disks. None if a price is unknown."""
+        totals = [(group.price.total, group.count) for group in self.groups if group.count]
+        known = [price * count for price, count in totals if price is not None]
+        return sum(known) if len(known) == len(totals) else None
+
+    def __str__(self) -> str:
+        lines = []
+        for group in self.groups:
+            each = group.offering
+            gpus = f", {each.gpus} {each.gpu_type} GPUs" if each.gpus else ""
+            lines.append(
+                f"{group.name}: {group.count} x {each} ({each.cpus} cores, "
+                f"{each.memory / 2**30:.4g} GiB{gpus}), "
+                f"{cost.dollars(group.price.total)} an hour each"
+            )
+            if group.fallbacks:
+                lines.append(f"  then: {', '.join(group.fallbacks)}")
+        return "\n".join([*lines, f"In all: {cost.dollars(self.hourly)} an hour, with disks"])
+
+
+def plan_of(pools: Sequence[Pool]) -> Plan:
+    """The scheduler's pool comes first."""
+    groups = []
+    for pool in pools:
+        best, *others = offerings.rank(
+            pool.offerings, pool.group.shape, pools[0].offerings[0].zone, roam=False
+        )
+        fallbacks = tuple(str(each).rpartition(" in ")[0] for each in others)
+        groups.append(PlannedGroup(pool.group.name, pool.target, best, pool.price(best), fallbacks))
+    return Plan(tuple(groups))

@@ -1,0 +1,1 @@
+"""How this computer reaches a cluster: certificates, the hub's client and tunnels."""

@@ -1,0 +1,1 @@
+"""What a person sees: progress, the notebook view and the report."""

@@ -1,0 +1,180 @@
+"""A cluster in a notebook. Nothing here waits for the cloud on the kernel's thread."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.util
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from dask_vmprovider._support.threads import in_thread
+from dask_vmprovider.abilities import PriceList
+from dask_vmprovider.agent.journal import printable
+from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.errors import VMProviderError
+from dask_vmprovider.model import WORKER, Stage
+from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.past import Past
+from dask_vmprovider.ui.progress import board
+from dask_vmprovider.ui.progress.notebook import table_html
+from dask_vmprovider.ui.report import gather
+
+if TYPE_CHECKING:
+    from dask_vmprovider.cluster.core import VMCluster
+
+_REFRESH_SECONDS = 1.0
+_MOST_ERRORS = 3
+_STATE_COLOURS = {"running": Stage.JOINED, "starting": Stage.BOOTING, "paused": Stage.PAUSED}
+_lookups: weakref.WeakKeyDictionary[Deployment, Future[Past]] = weakref.WeakKeyDictionary()
+
+
+def summary_html(cluster: VMCluster) -> str:
+    deployment = cluster._deployment
+    roll, state = deployment.roll, _state(deployment)
+    with roll.lock:
+        loads, errors = list(roll.loads.values()), list(roll.errors)[-_MOST_ERRORS:]
+        policies = [_policy(pool) for pool in roll.worker_pools if pool.policy]
+    colour = board.COLOURS[_STATE_COLOURS.get(state, Stage.REQUESTED)]
+    pill = f"background:{colour};color:#fff;border-radius:9px;padding:1px 9px;font-size:85%"
+    title = [
+        f'<b style="font-size:120%">{_text(roll.cluster.name)}</b>',
+        f'<span style="{pill}">{state}</span>',
+        f'<span style="opacity:.65">{_text(type(cluster).__name__)}</span>',
+    ]
+    if link := cluster.dashboard_link:
+        title.append(
+            f'<a href="{escape(link)}" target="_blank" style="color:#3b7dd8">Dashboard</a>'
+        )
+    lines = [" &nbsp; ".join(title)]
+    if roll.ended:
+        lines.append(_text(roll.ended.cause))
+    else:
+        threads = sum(load.threads for load in loads)
+        memory = sum(load.memory_limit for load in loads) / 2**30
+        size = [board.headline(roll), f"{threads:,} threads", f"{memory:,.1f} GiB", *policies]
+        lines.append(" · ".join(size))
+    if not deployment.is_detached:
+        lines += [_cost(deployment), table_html(roll)]
+    lines += [f'<span style="color:#d93025">{_text(error.summary)}</span>' for error in errors]
+    return "".join(f'<div style="line-height:1.7">{line}</div>' for line in lines)
+
+
+def cluster_widget(cluster: VMCluster) -> Any:
+    """The live view with its scaling controls, or None without ipywidgets."""
+    if not importlib.util.find_spec("ipywidgets"):
+        return None
+    # Under upstream's name. One view for each cluster, however often it is shown.
+    if "_cached_widget" not in vars(cluster):
+        cluster._cached_widget = _View(cluster).widget  # type: ignore[attr-defined,unused-ignore]
+    return vars(cluster)["_cached_widget"]
+
+
+class _View:
+    def __init__(self, cluster: VMCluster) -> None:
+        import ipywidgets
+
+        def number(label: str, value: int) -> Any:
+            return ipywidgets.BoundedIntText(
+                value,
+                min=0,
+                max=100_000,
+                description=label,
+                style={"description_width": "initial"},
+                layout={"width": "135px"},
+            )
+
+        def button(label: str, action: Callable[[], object]) -> Any:
+            made = ipywidgets.Button(description=label, layout={"width": "72px"})
+            made.on_click(lambda _: self._act(action))
+            return made
+
+        self._cluster = cluster
+        pool = cluster._deployment.roll.pools.get(WORKER)
+        target, policy = (pool.target, pool.policy) if pool else (0, None)
+        size = number("Workers", target)
+        least = number("Minimum", policy.minimum if policy else 0)
+        most = number("Maximum", policy.maximum if policy else max(target, 4))
+        group = self._group = ipywidgets.Dropdown(options=[WORKER], layout={"width": "110px"})
+        scale = button("Scale", lambda: cluster.scale(size.value, group=group.value))
+        scale.layout.margin = "2px 32px 2px 2px"
+        least.layout.margin = "2px 10px 2px 2px"
+        adapt = button(
+            "Adapt",
+            lambda: cluster.adapt(group=group.value, minimum=least.value, maximum=most.value),
+        )
+        self._controls = ipywidgets.HBox([group, size, scale, least, most, adapt])
+        self._summary, self._refusal = ipywidgets.HTML(), ipywidgets.HTML()
+        self.widget = ipywidgets.VBox([self._summary, self._controls, self._refusal])
+        self._draw()
+        threading.Thread(target=self._keep_fresh, name="dask-vm-widget", daemon=True).start()
+
+    def _act(self, action: Callable[[], object]) -> None:
+        # What a callback raises goes to a log that nobody sees.
+        try:
+            action()
+            self._refusal.value = ""
+        except VMProviderError as error:
+            self._refusal.value = f'<span style="color:#d93025">{_text(error.summary)}</span>'
+        self._draw()
+
+    def _draw(self) -> None:
+        roll = self._cluster._deployment.roll
+        with roll.lock:
+            groups = tuple(pool.group.name for pool in roll.worker_pools) or (WORKER,)
+        if groups != self._group.options:
+            self._group.options = groups
+        self._group.layout.display = None if len(groups) > 1 else "none"
+        for control in self._controls.children:
+            control.disabled = bool(roll.ended or roll.paused)
+        self._summary.value = summary_html(self._cluster)
+
+    def _keep_fresh(self) -> None:
+        deployment = self._cluster._deployment
+        while not deployment.stopping.wait(_REFRESH_SECONDS):
+            self._draw()
+        patience = time.monotonic() + deployment.options.close_timeout
+        while _state(deployment) == "closing" and time.monotonic() < patience:
+            self._draw()
+            time.sleep(_REFRESH_SECONDS)
+        self._draw()
+
+
+def _state(deployment: Deployment) -> str:
+    if deployment.is_detached:
+        return "detached"
+    if deployment.roll.ended:
+        return "ended" if deployment.is_swept else "closing"
+    return "paused" if deployment.roll.paused else "running" if deployment.is_up else "starting"
+
+
+def _policy(pool: Pool) -> str:
+    assert pool.policy
+    return f"{_text(pool.group.name)} adapts from {pool.policy.minimum} to {pool.policy.maximum}"
+
+
+def _cost(deployment: Deployment) -> str:
+    """From the prices at hand. Those that are lacking are looked up for the next time."""
+    past, provider = Past.of(deployment.roll, {}), deployment.provider
+    lookup = _lookups.get(deployment)
+    if lookup and lookup.done():
+        if lookup.exception():
+            return "Cost unknown"
+        found = lookup.result().prices
+        prices = {group: found.get(group, {}) | known for group, known in past.prices.items()}
+        past = dataclasses.replace(past, prices=prices)
+    if gather.unpriced(past) and isinstance(provider, PriceList):
+        if lookup is None or lookup.done():
+            _lookups[deployment] = in_thread(gather.priced, past, provider, deployment.options)
+        return "Looking up prices…"
+    past = gather.priced(past, provider, deployment.options)
+    cost = gather.bill(past, past.spells, time.time())
+    return "Cost unknown" if cost.total is None else f"Cost: {cost}"
+
+
+def _text(value: str) -> str:
+    return escape(printable(value))
