@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import locket
 import psutil
 
 from dask_vmprovider._support import codec
 from dask_vmprovider._support.folders import state_folder as state_folder
+from dask_vmprovider._support.folders import state_path, unusable
 from dask_vmprovider.agent.wire import write_atomically
 from dask_vmprovider.errors import RecordError
-from dask_vmprovider.model import ClusterIdentity
+from dask_vmprovider.model import ClusterIdentity, slug
 from dask_vmprovider.transport.tls import Keys
 
 FORMAT = 1
+_FOLDER = "clusters"
+_LOCK_SECONDS = 10
 
 
 def process_stamp(pid: int | None = None) -> list[float]:
@@ -50,7 +55,7 @@ class Record:
     """The secret options that shape the environment, and that only the founder knows."""
     boot_keys: Keys | None = None
     dask_keys: Keys | None = None
-    """Both are dropped when the cluster ends."""
+    """Both are dropped when the cluster is gone."""
     expires: float | None = None
     created: float = field(default_factory=time.time)
     holder: list[float] | None = None
@@ -60,23 +65,24 @@ class Record:
     swept: bool = False
     """Whether nothing of it is left in the cloud."""
     past: dict[str, Any] = field(default_factory=dict, repr=False)
-    """What outlasts the cluster: see ``deployment.past``."""
+    """What outlasts the cluster: see ``session.history``."""
+    format: int = FORMAT
+    """The version of the protocol that the cluster started with, and speaks for life."""
 
     @property
     def has_ended(self) -> bool:
         return bool(self.ended) or (self.holder is not None and not is_running(self.holder))
 
-    @property
-    def path(self) -> Path:
-        return state_folder("clusters") / f"{self.cluster.id}.json"
+    def goes_by(self, name: str) -> bool:
+        return slug(name) in (slug(self.cluster.name), self.cluster.id)
+
+    def mark_gone(self, reason: str, swept: bool = True) -> None:
+        """Note that the cluster has been torn down. An earlier reason stands."""
+        self.ended = self.ended or reason
+        self.swept, self.boot_keys, self.dask_keys = swept, None, None
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, **codec.encode(self)})
-
-    def save(self) -> None:
-        if self.path.exists():
-            read(self.path)  # a damaged or newer record is never overwritten
-        write_atomically(self.path, self.dumps())
+        return json.dumps(codec.encode(self))
 
 
 def loads(text: str | bytes, what: str) -> Record:
@@ -88,7 +94,7 @@ def loads(text: str | bytes, what: str) -> Record:
                 "Upgrade dask_vmprovider.",
             )
         return codec.decode(Record, fields)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         # Not chained: a decoding error holds the text, and so the keys.
         raise RecordError(
             f"{what} is damaged or cut short ({type(error).__name__}).",
@@ -101,12 +107,70 @@ def read(path: Path) -> Record:
 
 
 def find(cluster_id: str) -> Record | None:
-    path = state_folder("clusters") / f"{cluster_id}.json"
-    return read(path) if path.exists() else None
+    path = _path(cluster_id)
+    try:
+        return read(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unusable(path.parent, error) from error
 
 
 def records() -> Iterator[Record]:
     """All that can be read."""
-    for path in sorted(state_folder("clusters").glob("*.json")):
-        with contextlib.suppress(RecordError, OSError):
-            yield read(path)
+    with contextlib.suppress(OSError):
+        for path in sorted(state_path(_FOLDER).glob("*.json")):
+            with contextlib.suppress(RecordError, OSError):
+                yield read(path)
+
+
+def latest(cloud: str, name: str, live_first: bool = False) -> Record | None:
+    """The newest record of this name or id."""
+    named = [record for record in records() if record.cloud == cloud and record.goes_by(name)]
+    return max(named, key=lambda each: (live_first and not each.ended, each.created), default=None)
+
+
+def create(record: Record) -> None:
+    """Save a record, unless this computer has one of that cluster already."""
+    with _locked():
+        if find(record.cluster.id) is None:
+            write_atomically(_path(record.cluster.id), record.dumps())
+
+
+def update(cluster_id: str, change: Callable[[Record], None]) -> None:
+    """Change the saved record, if there is one, with no other process in between.
+
+    An ending is never undone, and a damaged or newer record is never overwritten.
+    """
+    if find(cluster_id) is None:
+        return
+    with _locked():
+        before = read(_path(cluster_id))
+        record = copy.copy(before)
+        change(record)
+        record.ended = before.ended or record.ended
+        record.swept |= before.swept
+        if before.boot_keys is None:
+            record.boot_keys = record.dask_keys = None
+        write_atomically(_path(cluster_id), record.dumps())
+
+
+def _path(cluster_id: str) -> Path:
+    return state_path(_FOLDER) / f"{cluster_id}.json"
+
+
+@contextlib.contextmanager
+def _locked() -> Iterator[None]:
+    folder = state_folder(_FOLDER)
+    try:
+        with locket.lock_file(folder.with_suffix(".lock"), timeout=_LOCK_SECONDS):
+            yield
+    except locket.LockError as error:
+        raise RecordError(
+            f"Another process has held the lock on {folder} for {_LOCK_SECONDS} s.",
+            "Wake or end that process, and try again.",
+        ) from error
+    except RecordError:
+        raise
+    except OSError as error:
+        raise unusable(folder, error) from error

@@ -22,7 +22,7 @@ from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, Unreac
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
-from dask_vmprovider.session import attaching
+from dask_vmprovider.session import attaching, recorded_options
 from dask_vmprovider.session import logs as vm_logs
 from dask_vmprovider.session.jobs import Job
 from dask_vmprovider.session.life import Deployment
@@ -131,13 +131,13 @@ def ssh(account: Account, cluster: str, node: str, only_print: bool) -> None:
 def export(account: Account, cluster: str, adopt: Any) -> None:
     """Print the secret that lets another computer attach."""
     if adopt:
-        attaching.adopt(adopt.read())
+        recorded_options.adopt(adopt.read())
     cloud = account.cloud
     found = attaching.by_name(cloud.options_class, cloud.provider_class, cluster, account.given)
     if adopt:
         return output.say(f"This computer now has the keys of {found.record.cluster.name!r}.")
     output.say("This is a secret: whoever has it can run code on the cluster.")
-    return output.show(attaching.export(found.record))
+    return output.show(recorded_options.export(found.record))
 
 
 def _has_script(deployment: Deployment) -> bool:

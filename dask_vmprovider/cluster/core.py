@@ -32,6 +32,7 @@ from dask_vmprovider.session import (
     pausing,
     pools,
     reaper,
+    recorded_options,
     starting,
 )
 from dask_vmprovider.session.past import Past
@@ -107,7 +108,7 @@ class VMCluster(ScalingCluster):
         look and with which credentials; the rest are the cluster's own.
         """
         if record:
-            attaching.adopt(record)
+            recorded_options.adopt(record)
         cluster = cls.__new__(cls)
         deployment = attaching.by_name(cls.options_class, cls.provider_class, name, options)
         ScalingCluster.__init__(cluster, deployment, asynchronous, loop)
@@ -124,7 +125,7 @@ class VMCluster(ScalingCluster):
     def export(self) -> str:
         """The record for ``from_name`` elsewhere. It is a secret: it lets one run code here."""
         self._deployment.sleep(0)
-        return attaching.export(self._deployment.record)
+        return recorded_options.export(self._deployment.record)
 
     def detach(self) -> Any:
         """Leave the cluster running, under its idle timeout and its lifetime."""

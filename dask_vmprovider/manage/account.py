@@ -14,9 +14,9 @@ from dask_vmprovider.errors import (
     UnreachableError,
     WaitTimeoutError,
 )
-from dask_vmprovider.model import VM, slug
+from dask_vmprovider.model import VM
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import attaching, finding
+from dask_vmprovider.session import attaching, finding, recorded_options
 from dask_vmprovider.session.life import Deployment
 
 CANNOT_BE_ASKED = (RecordError, ClusterEndedError, UnreachableError, WaitTimeoutError)
@@ -35,7 +35,7 @@ class Account:
         """With a ``name``, for where that cluster's record says that it is."""
         options = self.options
         if name is not None:
-            options = attaching.where_to_look(self.cloud.options_class, name, self.given)
+            options = recorded_options.where_to_look(self.cloud.options_class, name, self.given)
         provider: Provider = self.cloud.provider_class(options)
         return provider
 
@@ -45,14 +45,6 @@ class Account:
 
     def records(self) -> dict[str, store.Record]:
         return {r.cluster.id: r for r in store.records() if r.cloud == self.cloud.section}
-
-    def latest_record(self, name: str) -> store.Record | None:
-        named = [
-            record
-            for record in self.records().values()
-            if slug(name) in (slug(record.cluster.name), record.cluster.id)
-        ]
-        return max(named, key=lambda record: record.created, default=None)
 
     @contextlib.contextmanager
     def watch(self, name: str) -> Iterator[Deployment]:
@@ -85,9 +77,10 @@ def remember(deployment: Deployment) -> None:
     if deployment.record.holder or not deployment.line.has_read_board:
         return
     past = codec.encode(deployment.past())
-    with contextlib.suppress(RecordError, OSError):
-        # Read again, so as not to undo what another process has saved meanwhile.
-        record = store.find(deployment.roll.cluster.id)
-        if record and not record.ended:
+
+    def keep(record: store.Record) -> None:
+        if not record.ended:
             record.past = {**past, "work": past["work"] or record.past.get("work", {})}
-            record.save()
+
+    with contextlib.suppress(RecordError):
+        store.update(deployment.roll.cluster.id, keep)

@@ -100,10 +100,7 @@ def delete(account: Account, name: str) -> Summary:
         deployment.close(_DELETED)
     teardown.sweep(provider, cluster_id, vms, timeout=account.options.close_timeout)
     with contextlib.suppress(RecordError):
-        if cluster_id in account.records() and (record := store.find(cluster_id)):
-            record.ended = record.ended or ended_because(_DELETED).cause
-            record.swept, record.boot_keys, record.dask_keys = True, None, None
-            record.save()
+        store.update(cluster_id, lambda record: record.mark_gone(ended_because(_DELETED).cause))
     return dataclasses.replace(summary, state="ended", workers=0, has_keys=False)
 
 

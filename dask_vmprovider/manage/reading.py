@@ -25,7 +25,7 @@ from dask_vmprovider.model import VM, VMState, slug
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import attaching, notices
+from dask_vmprovider.session import notices, recorded_options
 from dask_vmprovider.session.life import Deployment
 from dask_vmprovider.session.past import Past
 from dask_vmprovider.ui import report
@@ -132,7 +132,7 @@ def report_of(account: Account, name: str) -> report.Report:
             return report.of_deployment(deployment)
     except (ClusterNotFoundError, ClusterEndedError) as error:
         record = _record_of_ended(account, name, error)
-    options = attaching.options_of(record, account.cloud.options_class, account.given)
+    options = recorded_options.options_of(record, account.cloud.options_class, account.given)
     provider = account.cloud.provider_class(options)
     return report.of_record(record, provider, options, record.ended or _ENDED_UNSEEN)
 
@@ -182,7 +182,7 @@ def _known_past(deployment: Deployment) -> Past:
 
 
 def _record_of_ended(account: Account, name: str, error: VMProviderError) -> store.Record:
-    record = account.latest_record(name)
+    record = store.latest(account.cloud.section, name)
     if record is None or not (record.has_ended or is_at(record, account.provider(name))):
         raise error
     if record.holder and not record.has_ended:

@@ -32,7 +32,9 @@ class Options(EnvironmentOptions):
     runs_here: ClassVar[bool] = False
     """Whether the VMs are processes on this computer, and so share its platform."""
 
-    n_workers: int = option(0, parse.count, "How many worker VMs to start with.")
+    n_workers: int = option(
+        0, values.vm_count, "How many worker VMs to start with: 10,000 at most."
+    )
     name: str | None = option(None, parse.text, "The cluster's name. By default `dask-ID`.")
     wait_for_workers: bool | int | float = option(
         True,

@@ -22,6 +22,10 @@ _OURS_TO_SET = {
     "nworkers": "Pass processes= to the cluster.",
 }
 
+MOST_VMS = 10_000
+"""In one group: the most that the controller has been measured with."""
+vm_count = parse.integer(0, MOST_VMS)
+
 
 def security(value: Any) -> Any:
     return value if hasattr(value, "get_tls_config_for_role") else parse.boolean(value)

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import base64
-import binascii
-import dataclasses
 import pkgutil
 import time
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,61 +14,16 @@ from dask_vmprovider.errors import (
     RecordError,
     UnreachableError,
 )
-from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, slug
+from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import finding, teardown
 from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.recorded_options import options_of, options_on_vm, where_to_look
 from dask_vmprovider.transport.hub_client import HubClient
 
-_PREFIX = "dask-vm-secret:"
 _ATTACH_SECONDS = 30
 _LONGEST_START = 600
-_OF_THIS_COMPUTER = ("profile", "progress", "silence_logs", "debug", "shutdown_on_close")
-
-
-def export(record: store.Record) -> str:
-    options = {k: v for k, v in record.options.items() if k not in _OF_THIS_COMPUTER}
-    shared = dataclasses.replace(record, options=options, holder=None, past={})
-    return _PREFIX + base64.urlsafe_b64encode(zlib.compress(shared.dumps().encode())).decode()
-
-
-def adopt(exported: str) -> store.Record:
-    """Save an exported record on this computer."""
-    try:
-        text = zlib.decompress(base64.urlsafe_b64decode(exported.strip().removeprefix(_PREFIX)))
-    except (binascii.Error, zlib.error, ValueError):
-        text = b""
-    record = store.loads(text, "The exported record")
-    if store.find(record.cluster.id) is None:
-        record.save()
-    return record
-
-
-def options_of(
-    record: store.Record, options_class: type[Options], given: Mapping[str, Any]
-) -> Options:
-    """The cluster's own options, with this computer's credentials and the caller's wishes."""
-    configured = options_class.load(given)
-    own = {k: v for k, v in record.options.items() if k not in _OF_THIS_COMPUTER[1:]}
-    options = options_class.from_arguments({**own, **record.location})
-    here = [
-        name
-        for name in options.declarations()
-        if name in _OF_THIS_COMPUTER or "credentials" in name
-    ]
-    chosen = {name: getattr(configured, name) for name in here if name != "forward_credentials"}
-    return dataclasses.replace(options, **{k: v for k, v in chosen.items() if v is not None})
-
-
-def _latest_record(options_class: type[Options], name: str) -> store.Record | None:
-    ours = [
-        record
-        for record in store.records()
-        if record.cloud == options_class.section
-        if slug(name) in (slug(record.cluster.name), record.cluster.id)
-    ]
-    return max(ours, key=lambda each: (not each.ended, each.created), default=None)
 
 
 def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
@@ -86,20 +37,8 @@ def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
     is_old = time.time() - record.created > _LONGEST_START
     if not any(vm.alive for vm in vms) and (vms or record.ended or is_old):
         teardown.sweep(provider, record.cluster.id, timeout=_ATTACH_SECONDS)
-        record.ended = record.ended or "The cluster ended while no client was attached."
-        record.swept, record.boot_keys, record.dask_keys = True, None, None
-        record.save()
-
-
-def where_to_look(options_class: type[Options], name: str, given: Mapping[str, Any]) -> Options:
-    """Unless the caller says where, a record of that name knows the region and the profile."""
-    asked = options_class.load(given)
-    record = _latest_record(options_class, name)
-    if record and not record.swept:
-        stated = options_class.from_arguments(given).as_arguments()
-        if not stated.keys() & record.location.keys():
-            return options_of(record, options_class, given)
-    return asked
+        reason = "The cluster ended while no client was attached."
+        store.update(record.cluster.id, lambda saved: saved.mark_gone(reason))
 
 
 def by_name(
@@ -110,7 +49,7 @@ def by_name(
     try:
         vms = finding.vms_of(provider, name)
     except ClusterNotFoundError:
-        _clear_up_after(_latest_record(options_class, name), provider)
+        _clear_up_after(store.latest(options_class.section, name, live_first=True), provider)
         raise
     record = store.find(vms[0].cluster_id)
     if record is None or (record.boot_keys is None and not record.ended):
@@ -126,9 +65,7 @@ def by_name(
 
 def rebuild(record: store.Record, name: str) -> Deployment:
     """From a record alone, with nothing of any user's."""
-    arguments = {k: v for k, v in record.options.items() if k not in _OF_THIS_COMPUTER}
-    arguments |= {**record.location, "progress": "plain"}
-    options = pkgutil.resolve_name(record.options_class).from_arguments(arguments)
+    options = options_on_vm(record)
     provider = pkgutil.resolve_name(record.provider)(options)
     return Deployment(options, provider, record, is_founder=False, name=name)
 

@@ -183,8 +183,7 @@ class Deployment:
     def lift_client_timeout(self) -> None:
         with self.hub() as hub:
             hub.call("/manifest", {"limits": {**self.options.limits, "no_client": None}})
-        self.record.holder = None
-        self.save_record()
+        self.update_record(holder=None)
 
     def hand_over(self) -> None:
         """Leave the lease to the fleet on the scheduler's VM."""
@@ -220,8 +219,7 @@ class Deployment:
         finally:
             self.abandon()
         if self.line.has_read_board:
-            self.record.past = codec.encode(Past.of(self.roll, self._work))
-            self.save_record()
+            self.update_record(past=codec.encode(Past.of(self.roll, self._work)))
 
     def close(
         self, reason: str = "it was closed", timeout: float | None = None, last: str | None = None
@@ -237,19 +235,19 @@ class Deployment:
                 self.is_swept = True
                 return
             self._take_leave(reason)
-            self.record.ended = self.roll.ended.cause
+            self.update_record(ended=self.roll.ended.cause)
             try:
                 self._sweep(timeout or self.options.close_timeout, last)
             finally:
-                self.record.swept = self.is_swept and not self.roll.kept
-                self.record.boot_keys = self.record.dask_keys = None
+                if self.is_swept:
+                    self.update_record(swept=not self.roll.kept, boot_keys=None, dask_keys=None)
                 if self.line.has_read_board:
-                    self.record.past = codec.encode(Past.of(self.roll, self._work))
-                self.save_record()
+                    self.update_record(past=codec.encode(Past.of(self.roll, self._work)))
 
-    def save_record(self) -> None:
+    def update_record(self, **fields: Any) -> None:
+        vars(self.record).update(fields)
         try:
-            self.record.save()
+            store.update(self.record.cluster.id, lambda saved: vars(saved).update(fields))
         except (RecordError, OSError) as error:
             logger.warning("The cluster's record was not saved: %s", error)
 

@@ -29,8 +29,7 @@ def pause(deployment: Deployment) -> None:
     vms = _await(deployment, lambda vms: len(vms) >= sum(bool(c.vm) for c in roll.claims()), "list")
     # The label first: a stopped VM without it is what reap() deletes.
     provider.relabel(vms, {PAUSED_LABEL: "true"})
-    deployment.record.holder = None
-    deployment.save_record()
+    deployment.update_record(holder=None)
     provider.stop(vms)
     _await(deployment, lambda vms: not any(vm.alive for vm in vms), "stop")
 

@@ -61,7 +61,4 @@ def reap_own(provider: Provider, cloud: str, location: dict[str, str]) -> None:
     stopped = [vm for vm in vms if vm.cluster_id in over and vm.state is VMState.STOPPED]
     teardown.remove_all(provider, stopped, _TIMEOUT)
     for cluster_id in over - {vm.cluster_id for vm in vms if vm.alive}:
-        record = ended[cluster_id]
-        record.ended = record.ended or "its client went away"
-        record.swept, record.boot_keys, record.dask_keys = True, None, None
-        record.save()
+        store.update(cluster_id, lambda record: record.mark_gone("its client went away"))

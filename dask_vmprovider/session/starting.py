@@ -108,7 +108,7 @@ def _prepare(deployment: Deployment, site: Site) -> bundle.Payload:
         deployment.sleep(0)
         resolving = in_thread(deployment.resolve, deployment.offerings)
         record.location = dict(site.location)
-        record.save()
+        store.create(record)
         deployment.is_recorded = True
         deployment.provider.prepare(record.cluster, deployment.offerings)
     while not resolving.done():
@@ -116,8 +116,8 @@ def _prepare(deployment: Deployment, site: Site) -> bundle.Payload:
     payload = resolving.result()
     with deployment.creating:
         deployment.sleep(0)
-        record.expires = time.time() + lifetime if lifetime else None
-        record.save()
+        expires = record.expires = time.time() + lifetime if lifetime else None
+        store.update(record.cluster.id, lambda saved: setattr(saved, "expires", expires))
     return payload
 
 

@@ -82,7 +82,9 @@ def test_reap_shows_what_is_left_and_asks(cloud, vm):
 
 def test_a_cluster_in_another_region_is_pointed_at_and_not_called_ended(start_cloud, vm):
     start_cloud("ec2", guests="none")
-    store.Record(ClusterIdentity.new("far"), "ec2", {"region": "eu-west-1"}, "", "", {}).save()
+    store.create(
+        store.Record(ClusterIdentity.new("far"), "ec2", {"region": "eu-west-1"}, "", "", {})
+    )
 
     assert "'far' was started elsewhere (eu-west-1)" in vm("ls").stderr
     assert vm.json("ls", "--ended") == []
