@@ -12,7 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from distributed import Client, Future
 from distributed.core import Status
 
-import dask_vmprovider
+from dask_vmprovider import clouds
 from dask_vmprovider.cluster.core import VMCluster
 from dask_vmprovider.controller.demand import DEFAULT_MAXIMUM
 from dask_vmprovider.errors import ConfigurationError
@@ -21,13 +21,6 @@ from dask_vmprovider.options.declare import checked
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_CLUSTERS = {
-    "ec2": "EC2Cluster",
-    "gce": "GCPCluster",
-    "gcp": "GCPCluster",
-    "local": "LocalVMCluster",
-}
 
 
 def function(
@@ -41,14 +34,13 @@ def function(
     keep_warm: float | str = "5 minutes",
     **options: Any,
 ) -> Callable[[Callable[P, T]], RemoteFunction[P, T]]:
-    """Run the decorated function on ``cloud``: "ec2", "gce" or "local".
+    """Run the decorated function on ``cloud``, which is named as for ``Manager``.
 
     ``cpu``, ``memory`` and ``gpu`` are one VM's. The VMs start at the first call, grow with the
     calls up to ``max_workers``, and go ``keep_warm`` after the last result has been let go of.
     ``options`` are the cluster's.
     """
-    name = _CLUSTERS[checked("cloud", parse.choice(*_CLUSTERS), cloud)]
-    cluster_class: type[VMCluster] = getattr(dask_vmprovider, name)
+    cluster_class: type[VMCluster] = clouds.named(cloud).cluster_class
     warm = checked("keep_warm", parse.duration, keep_warm)
     most = checked("max_workers", parse.integer(1), max_workers)
     threads = checked("calls_per_worker", parse.integer(1), calls_per_worker)

@@ -75,14 +75,20 @@ class EC2Options(CloudOptions):
         None,
         _like(_REGION, "us-east-2"),
         "By default that of `availability_zone`, then the AWS CLI's, then us-east-1.",
+        locates=True,
     )
     profile: str | None = option(
-        None, parse.text, "The AWS CLI profile to use, which may be one for SSO or for a role."
+        None,
+        parse.text,
+        "The AWS CLI profile to use, which may be one for SSO or for a role.",
+        credentials=True,
+        of_this_computer=True,
     )
     availability_zone: tuple[str, ...] = option(
         (),
         _distinct(_like(_REGION + "[a-z-][a-z0-9-]*", "us-east-2a")),
         "The permitted zones, best first. By default all that have a subnet and the machine type.",
+        locates=True,
     )
     ami: str | None = option(
         None,
@@ -95,9 +101,16 @@ class EC2Options(CloudOptions):
         _instance_types,
         "The machine type of every VM, or a list to try in order.",
         per_group=True,
+        chooses_machine=True,
+        lists_machine_types=True,
     )
     scheduler_instance_type: tuple[str, ...] = option(
-        (), _instance_types, "`instance_type` for the scheduler alone.", narrows="instance_type"
+        (),
+        _instance_types,
+        "`instance_type` for the scheduler alone.",
+        narrows="instance_type",
+        chooses_machine=True,
+        lists_machine_types=True,
     )
     worker_instance_type: tuple[str, ...] = option(
         (),
@@ -105,6 +118,8 @@ class EC2Options(CloudOptions):
         "`instance_type` for the workers alone.",
         narrows="instance_type",
         per_group=True,
+        chooses_machine=True,
+        lists_machine_types=True,
     )
     vpc: str | None = option(
         None,
@@ -137,6 +152,7 @@ class EC2Options(CloudOptions):
         _distinct(names.policy),
         """Names or ARNs of IAM policies, such as "AmazonS3ReadOnlyAccess". The VMs get a role with
         these, which is made for the cluster and removed with it.""",
+        makes_resources=True,
     )
     instance_tags: Mapping[str, str] = option({}, _tags, "More tags for each VM.")
     volume_tags: Mapping[str, str] = option({}, _tags, "More tags for each disk.")
@@ -148,6 +164,7 @@ class EC2Options(CloudOptions):
         parse.choice("gp3", "gp2", "standard"),
         "The boot disk's EBS volume type. By default gp3.",
         per_group=True,
+        chooses_machine=False,
     )
     extra_ports: tuple[int, ...] = option(
         (),

@@ -14,24 +14,24 @@ from dask_vmprovider import clouds, store
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import slug
 from dask_vmprovider.options import parse
-from dask_vmprovider.options.declare import Declaration
+from dask_vmprovider.options.declare import Declaration, Declared
 from dask_vmprovider.options.sources import NAMESPACE
 
-WHERE = ("region", "profile", "project")
+WHERE = tuple(name for cloud in clouds.CLOUDS for name in cloud.account_flags)
 WHAT = (
-    *("name", "n_workers", "instance_type", "availability_zone", "machine_type", "zone"),
+    *("name", "n_workers"),
+    *(name for cloud in clouds.CLOUDS for name in cloud.creation_flags),
     *("worker_cpu", "worker_memory", "worker_gpu", "gpu_type", "arm", "spot", "spot_policy"),
     *("filesystem_size", "processes", "pip", "conda", "docker_image", "forward_credentials"),
     *("idle_timeout", "max_lifetime", "max_cost", "max_hourly_cost", "detached", "progress"),
 )
-_ALSO_WHERE = ("projectid", "project_id", "zone", "availability_zone")
 _OWN_HELP = {"spot": "Use spot VMs for the workers."}
 
 
 def cloud_flag() -> click.Option:
     return click.Option(
         ["--cloud"],
-        metavar="ec2|gce|local",
+        metavar="|".join(clouds.NAMES),
         envvar="DASK_VM_CLOUD",
         show_envvar=True,
         help="By default the named cluster's, or the only one that you have configured or used.",
@@ -57,7 +57,7 @@ def options_from(flagged: Mapping[str, Any], pairs: Iterable[str], creates: bool
         name = name.replace("-", "_")
         if not (equals and name):
             raise ConfigurationError("--option takes KEY=VALUE.", "One has no key, or no '='.")
-        if not (creates or name in WHERE + _ALSO_WHERE or name.endswith("_credentials")):
+        if not (creates or _finds_clusters(name)):
             raise ConfigurationError(
                 f"The option {name!r} has no effect on this command.",
                 "It takes only those that say where to look, and with which credentials.",
@@ -94,16 +94,28 @@ def choose_cloud(asked: str | None, names: Iterable[str]) -> str:
     if len(candidates) != 1:
         raise ConfigurationError(
             "It is not clear which cloud is meant.",
-            "Pass --cloud ec2, gce or local, or set DASK_VM_CLOUD.",
+            f"Pass --cloud {clouds.one_of(clouds.NAMES)}, or set DASK_VM_CLOUD.",
         )
     return candidates.pop()
+
+
+def _finds_clusters(name: str) -> bool:
+    """Whether on some cloud the option says where to look, or with which credentials."""
+    return any(
+        _target(known, name) in known.having("locates") + known.having("credentials")
+        for known in (cloud.options_class for cloud in clouds.CLOUDS)
+    )
+
+
+def _target(known: type[Declared], name: str) -> str:
+    return known.aliases[name].target if name in known.aliases else name
 
 
 def _flag(name: str) -> click.Option:
     declared: dict[str, Declaration] = {}
     for cloud in clouds.CLOUDS:
         known = cloud.options_class
-        target = known.aliases[name].target if name in known.aliases else name
+        target = _target(known, name)
         if target in known.declarations():
             declared[cloud.name] = known.declarations()[target]
     first = next(iter(declared.values()))

@@ -29,13 +29,17 @@ class GCPOptions(CloudOptions):
     }
 
     projectid: str | None = option(
-        None, parsers.project, "The project. By default that of the credentials, or gcloud's."
+        None,
+        parsers.project,
+        "The project. By default that of the credentials, or gcloud's.",
+        locates=True,
     )
     zone: tuple[str, ...] = option(
         (),
         parsers.places,
         """A zone, a list of zones to try in order, or a region. By default gcloud's zone or
         region, or else us-central1.""",
+        locates=True,
     )
     network: str | None = option(
         None,
@@ -54,6 +58,7 @@ class GCPOptions(CloudOptions):
         None,
         parsers.project,
         "The host project of a shared VPC, which also holds the firewall rules.",
+        locates=True,
     )
     network_tags: tuple[str, ...] = option(
         (), parsers.tags, "More network tags for the VMs, for your own firewall rules and routes."
@@ -64,12 +69,16 @@ class GCPOptions(CloudOptions):
         """The machine type of every VM, or a list to try in order. Custom types such as
         "n2-custom-4-32768" work too.""",
         per_group=True,
+        chooses_machine=True,
+        lists_machine_types=True,
     )
     scheduler_machine_type: tuple[str, ...] = option(
         (),
         parsers.machine_types,
         "Overrides `machine_type` for the scheduler.",
         narrows="machine_type",
+        chooses_machine=True,
+        lists_machine_types=True,
     )
     worker_machine_type: tuple[str, ...] = option(
         (),
@@ -77,6 +86,8 @@ class GCPOptions(CloudOptions):
         "Overrides `machine_type` for the workers.",
         narrows="machine_type",
         per_group=True,
+        chooses_machine=True,
+        lists_machine_types=True,
     )
     on_host_maintenance: str | None = option(
         None,
@@ -100,6 +111,7 @@ class GCPOptions(CloudOptions):
         parsers.named("diskTypes", r"(?:pd|hyperdisk)-[a-z-]+", 'a disk type such as "pd-ssd"'),
         "The boot disk's type. By default a balanced SSD that suits the machine type.",
         per_group=True,
+        chooses_machine=False,
     )
     startup_script: bool | None = option(
         None,
@@ -148,6 +160,7 @@ class GCPOptions(CloudOptions):
         ),
         'Make each worker a TPU slice, such as "v5litepod-16", or a VM such as "ct6e-standard-4t".',
         per_group=True,
+        chooses_machine=True,
     )
     tpu_runtime: str | None = option(
         None,
@@ -193,6 +206,7 @@ class GCPOptions(CloudOptions):
         """A service account's key, or the path of its file, with which to create the VMs. It
         stays on this computer. By default, Application Default Credentials.""",
         secret=True,
+        credentials=True,
     )
 
     def __post_init__(self) -> None:
@@ -219,7 +233,7 @@ class GCPOptions(CloudOptions):
             limits.check_shape(self, self.shape(group))
 
     def for_group(self, arguments: Mapping[str, Any]) -> Self:
-        given = self._read(arguments, "")
+        given = self.parsed(arguments)
         # A slice has a placement of its own.
         base = replace(self, placement_policy=None) if "tpu_type" in given else self
         options = super(GCPOptions, base).for_group(arguments)

@@ -8,7 +8,7 @@ import json
 import time
 from typing import Any
 
-from dask_vmprovider import store
+from dask_vmprovider import clouds, store
 from dask_vmprovider._support import codec
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import Helpdesk
@@ -53,8 +53,7 @@ def summaries(account: Account, owner: str | None = None, ended: bool = False) -
 
 def is_at(record: store.Record, provider: Provider) -> bool:
     """Whether the provider's listings would show this cluster."""
-    here = provider.site().location
-    return all(record.location.get(key) == here.get(key) for key in ("region", "projectid"))
+    return clouds.named(record.cloud).same_listing(record.location, provider.site().location)
 
 
 def page(account: Account, size: int, token: str | None, owner: str | None, ended: bool) -> Page:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, WORKER, Shape, SpotPolicy
@@ -36,24 +36,48 @@ class CloudOptions(Options):
         parse.integer(1),
         "Pick the cheapest machine types with at least this many cores for the workers.",
         per_group=True,
+        chooses_machine=True,
     )
     worker_memory: int | None = option(
-        None, _memory, 'The same for memory, such as "64 GiB".', per_group=True
+        None,
+        _memory,
+        'The same for memory, such as "64 GiB".',
+        per_group=True,
+        chooses_machine=True,
     )
     worker_gpu_type: str | None = option(
-        None, parse.text, "`gpu_type` for the workers alone.", per_group=True, narrows="gpu_type"
+        None,
+        parse.text,
+        "`gpu_type` for the workers alone.",
+        per_group=True,
+        narrows="gpu_type",
+        chooses_machine=True,
     )
-    scheduler_cpu: int | None = option(None, parse.integer(1), "`worker_cpu` for the scheduler.")
-    scheduler_memory: int | None = option(None, _memory, "`worker_memory` for the scheduler.")
+    scheduler_cpu: int | None = option(
+        None, parse.integer(1), "`worker_cpu` for the scheduler.", chooses_machine=True
+    )
+    scheduler_memory: int | None = option(
+        None, _memory, "`worker_memory` for the scheduler.", chooses_machine=True
+    )
     scheduler_gpu: int | None = option(
-        None, parse.count, "GPUs on the scheduler's VM.", narrows="ngpus"
+        None, parse.count, "GPUs on the scheduler's VM.", narrows="ngpus", chooses_machine=True
     )
     scheduler_gpu_type: str | None = option(
-        None, parse.text, "`gpu_type` for the scheduler alone.", narrows="gpu_type"
+        None,
+        parse.text,
+        "`gpu_type` for the scheduler alone.",
+        narrows="gpu_type",
+        chooses_machine=True,
     )
-    ngpus: int | None = option(None, parse.count, "GPUs on every VM.", per_group=True)
+    ngpus: int | None = option(
+        None, parse.count, "GPUs on every VM.", per_group=True, chooses_machine=True
+    )
     gpu_type: str | None = option(
-        None, parse.text, 'The GPUs\' model, such as "nvidia-tesla-t4" or "L4".', per_group=True
+        None,
+        parse.text,
+        'The GPUs\' model, such as "nvidia-tesla-t4" or "L4".',
+        per_group=True,
+        chooses_machine=True,
     )
     arm: bool = option(False, parse.boolean, "Use ARM machines.", per_group=True)
     filesystem_size: int | None = option(
@@ -73,7 +97,7 @@ class CloudOptions(Options):
     max_spot_price: float | None = option(
         None,
         parse.number,
-        "The most to pay for one spot VM, in USD an hour. EC2 only.",
+        "The most to pay for one spot VM, in USD an hour, on clouds that take a bid.",
         per_group=True,
     )
     public_ip: bool = option(
@@ -92,6 +116,7 @@ class CloudOptions(Options):
         parse.boolean,
         """Connect to the scheduler's private address. By default only if `public_ip` or
         `public_ingress` is false.""",
+        overridable=True,
     )
     allow_ingress_from: tuple[str, ...] = option(
         (),
@@ -122,8 +147,8 @@ class CloudOptions(Options):
             sized = [name for name in (f"{role}_cpu", f"{role}_memory") if getattr(self, name)]
             named = [
                 name
-                for name in (f"{role}_machine_type", f"{role}_instance_type")
-                if getattr(self, name, None)
+                for name in self.having("lists_machine_types")
+                if name.startswith(f"{role}_") and getattr(self, name)
             ]
             if sized and named:
                 raise ConfigurationError(
@@ -133,6 +158,12 @@ class CloudOptions(Options):
             raise ConfigurationError(
                 "max_spot_price has no effect on on-demand VMs.", "Add spot=True, or drop it."
             )
+
+    def overridden(self, values: Mapping[str, Any]) -> Self:
+        if values.get("use_private_ip", self.connects_privately) != self.connects_privately:
+            # The firewall follows the founder's way in, and new workers must get the same one.
+            values = {**values, "public_ingress": self.accepts_outside}
+        return super().overridden(values)
 
     @property
     def _has_no_public_way_in(self) -> bool:
@@ -182,6 +213,8 @@ class CloudOptions(Options):
 
     @property
     def default_machine_types(self) -> tuple[str, ...]:
-        declared = self.declarations()
-        general = declared.get("machine_type") or declared["instance_type"]
-        return tuple(general.parse(general.default))
+        """What every VM gets if the user names no type. Empty if no option lists types."""
+        for name in self.having("lists_machine_types"):
+            if not name.startswith((f"{SCHEDULER}_", f"{WORKER}_")):
+                return tuple(self.declarations()[name].parsed_default() or ())
+        return ()

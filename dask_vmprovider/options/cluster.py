@@ -54,6 +54,7 @@ class Options(EnvironmentOptions):
         "GPUs on each worker VM. Each gets a worker of its own, with the Dask resource `GPU`.",
         per_group=True,
         narrows="ngpus",
+        chooses_machine=True,
     )
     worker_on_scheduler: bool = option(
         False, parse.boolean, "Also run a worker on the scheduler's VM."
@@ -90,9 +91,13 @@ class Options(EnvironmentOptions):
         False,
         parse.boolean,
         "Give tasks short-lived tokens of your cloud identity, renewed while the client lives.",
+        credentials=False,
     )
     max_bundle_size: int = option(
-        "1 GiB", parse.size, "The most that local packages may weigh. Every VM downloads them."
+        "1 GiB",
+        parse.size,
+        "The most that local packages may weigh. Every VM downloads them.",
+        overridable=True,
     )
 
     security: Any = option(
@@ -143,7 +148,10 @@ class Options(EnvironmentOptions):
         environments.""",
     )
     start_timeout: float = option(
-        "20 minutes", parse.duration, "How long the start and `wait_for_workers` wait in all."
+        "20 minutes",
+        parse.duration,
+        "How long the start and `wait_for_workers` wait in all.",
+        overridable=True,
     )
     drain_timeout: float = option(
         "10 minutes",
@@ -151,7 +159,10 @@ class Options(EnvironmentOptions):
         "How long a VM may take to finish its tasks and move its results when scaling down.",
     )
     close_timeout: float = option(
-        "5 minutes", parse.duration, "How long teardown tries before it reports a leak."
+        "5 minutes",
+        parse.duration,
+        "How long teardown tries before it reports a leak.",
+        overridable=True,
     )
     no_client_timeout: float | None = option(
         "10 minutes",
@@ -188,6 +199,7 @@ class Options(EnvironmentOptions):
         parse.boolean,
         """Whether the cluster is deleted, or else detached, when Python exits without `close()`.
         By default it is deleted, unless it is `detached` or paused.""",
+        of_this_computer=True,
     )
 
     progress: str = option(
@@ -196,13 +208,17 @@ class Options(EnvironmentOptions):
             {True: "auto", False: "none"}.get(value, value) if isinstance(value, bool) else value
         ),
         'How progress is shown: "auto", "rich", "widget", "plain" or "none".',
+        of_this_computer=True,
     )
     silence_logs: int = option(
         False,
         values.log_level,
         "Show no progress, and no log messages below this level (True: errors).",
+        of_this_computer=True,
     )
-    debug: bool = option(False, parse.boolean, "Print every VM's every stage as a plain line.")
+    debug: bool = option(
+        False, parse.boolean, "Print every VM's every stage as a plain line.", of_this_computer=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -240,7 +256,8 @@ class Options(EnvironmentOptions):
     @property
     def owns_extras(self) -> bool:
         """Whether ``prepare`` makes things of the cluster's own, such as rules or a role."""
-        return not self.security or self.detached or bool(getattr(self, "iam_policies", None))
+        asked = any(getattr(self, name) for name in self.having("makes_resources"))
+        return not self.security or self.detached or asked
 
     @property
     def is_capped(self) -> bool:

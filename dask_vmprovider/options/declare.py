@@ -5,15 +5,26 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
+from dask_vmprovider import clouds
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.options import parse, sources
 from dask_vmprovider.options.parse import Parser
 
 T = TypeVar("T")
+_Trait = Literal[
+    "chooses_machine",
+    "lists_machine_types",
+    "locates",
+    "credentials",
+    "of_this_computer",
+    "overridable",
+    "makes_resources",
+]
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,22 @@ class Declaration:
     """``add_worker_group`` takes it too."""
     narrows: str | None = None
     """The general option that this one overrides, but only from the same or a higher source."""
+
+    # The traits, which ``Declared.having`` reads. None leaves one to a base class, or to the name.
+    chooses_machine: bool | None = None
+    """A group that sets one such option drops the default group's others."""
+    lists_machine_types: bool | None = None
+    """It names machine types: every VM's, or one role's if it starts with the role's name."""
+    locates: bool | None = None
+    """It says where to look for a cluster."""
+    credentials: bool | None = None
+    """It says who calls the cloud. Each process uses its own, if it has any."""
+    of_this_computer: bool | None = None
+    """Each process sets it for itself, and it is not exported or sent to the VMs."""
+    overridable: bool | None = None
+    """A process that attaches may pass its own value, in place of the cluster's."""
+    makes_resources: bool | None = None
+    """When it is set, ``prepare`` makes something that must be removed with the cluster."""
 
     def parsed_default(self) -> Any:
         return None if self.default is None else self.parse(self.default)
@@ -82,6 +109,22 @@ class Declared:
         return {field.name: field.metadata["declaration"] for field in dataclasses.fields(cls)}
 
     @classmethod
+    def having(cls, trait: _Trait) -> list[str]:
+        """The names of the options with this trait."""
+        said: dict[str, bool] = {}
+        for base in reversed(cls.__mro__):
+            if issubclass(base, Declared):
+                values = {name: getattr(each, trait) for name, each in base.declarations().items()}
+                said |= {name: value for name, value in values.items() if value is not None}
+        pattern = clouds.TRAITS_BY_NAME.get(trait, "")
+        return [name for name in cls.declarations() if said.get(name, re.fullmatch(pattern, name))]
+
+    @classmethod
+    def parsed(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The options that these arguments set, each checked by itself."""
+        return cls._read(arguments, "")
+
+    @classmethod
     def load(cls, arguments: Mapping[str, Any]) -> Self:
         declared = cls.declarations()
         values: dict[str, Any] = {}
@@ -106,12 +149,17 @@ class Declared:
             )
         # Naming a group's machine in one way replaces however the default group's was named.
         dropped = [n for n in allowed if declared[n].narrows in given]
-        if any(map(_chooses_machine, given)):
-            dropped += filter(_chooses_machine, allowed)
+        choosers = self.having("chooses_machine")
+        if given.keys() & choosers:
+            dropped += [name for name in choosers if name in allowed]
         fresh = {name: declared[name].parsed_default() for name in dropped}
         if given.get("spot_policy") == "on-demand":
             fresh["max_spot_price"] = None
         return dataclasses.replace(self, **fresh | given)
+
+    def overridden(self, values: Mapping[str, Any]) -> Self:
+        """A copy for a process that attaches with ``overridable`` options of its own."""
+        return dataclasses.replace(self, **values)
 
     def as_arguments(self) -> dict[str, Any]:
         """What differs from the defaults and is no secret, as JSON for ``from_arguments``."""
@@ -167,7 +215,3 @@ class Declared:
         return inspect.Signature(
             [inspect.Parameter(name, keyword, default=value) for name, value in defaults.items()]
         )
-
-
-def _chooses_machine(name: str) -> bool:
-    return name.endswith(("_type", "_cpu", "_memory", "gpu", "gpus")) and name != "disk_type"

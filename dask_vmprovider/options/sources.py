@@ -8,6 +8,7 @@ from typing import Any
 
 import dask.config
 
+from dask_vmprovider import clouds
 from dask_vmprovider.errors import ConfigurationError
 
 NAMESPACE = "vmprovider"
@@ -54,10 +55,12 @@ def _others_defaults(namespace: str, section: str) -> list[str]:
 
 
 def _refuse_strays(sections: Any) -> None:
+    known = [cloud.section for cloud in clouds.CLOUDS]
+    other_names = {name for cloud in clouds.CLOUDS for name in cloud.names} - {*known}
     for key, value in (sections if isinstance(sections, Mapping) else {sections: ""}).items():
-        misspelt = key in ("aws", "gce") or key != str(key).lower()
+        misspelt = key in other_names or key != str(key).lower()
         if misspelt or not isinstance(value, Mapping | None):
             raise ConfigurationError(
                 f"Dask's configuration has {NAMESPACE}.{key}, which is no cloud's section.",
-                f"Put options under {NAMESPACE}.gcp, {NAMESPACE}.ec2 or {NAMESPACE}.local.",
+                f"Put options under {clouds.one_of(f'{NAMESPACE}.{each}' for each in known)}.",
             )

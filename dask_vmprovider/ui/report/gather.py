@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from dask_vmprovider import clouds
 from dask_vmprovider._support import codec
 from dask_vmprovider.model import SCHEDULER, Price, Stage
 from dask_vmprovider.placement import cost
@@ -90,7 +91,7 @@ def _build(record: Record, past: Past, ended: str | None, now: float | None) -> 
     return Report(
         name=record.cluster.name,
         id=record.cluster.id,
-        cloud={"gcp": "gce"}.get(record.cloud, record.cloud),
+        cloud=clouds.name_of(record.cloud),
         location=dict(record.location),
         created=record.created,
         until=until,
