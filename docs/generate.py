@@ -24,11 +24,17 @@ Each option can be an argument, a variable or a line of Dask's YAML. The first o
 underscores are the same in names. A time is seconds or text such as `"10 minutes"`, and one value
 stands for a list of one. An unknown or invalid option is refused before anything is created.
 `add_worker_group` takes the options marked ◆.
+
+`from_name` uses the options marked ◇: they say where to look, with which credentials, or how this
+process behaves. The rest are fixed when the cluster starts, so it refuses a value that differs from
+the cluster's. Secret ones, such as `env_vars`, are not on record to compare, and get a warning.
 """
 
 
 def table(names, options_class):
     rows = ["| option | default | meaning |", "|---|---|---|"]
+    traits = ("locates", "credentials", "of_this_computer", "overridable")
+    on_attaching = {name for trait in traits for name in options_class.having(trait)}
     for name in names:
         declared = options_class.declarations()[name]
         default = "" if declared.default in (None, (), {}) else f"`{declared.default!r}`"
@@ -37,7 +43,8 @@ def table(names, options_class):
             f"`{word}`" for word, each in options_class.aliases.items() if each.target == name
         ]
         doc += f" Also set by {', '.join(others)}." if others else ""
-        rows.append(f"| `{name}`{' ◆' * declared.per_group} | {default} | {doc} |")
+        marks = " ◆" * declared.per_group + " ◇" * (name in on_attaching)
+        rows.append(f"| `{name}`{marks} | {default} | {doc} |")
     return "\n".join(rows)
 
 
