@@ -8,7 +8,7 @@ from html import escape
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.ui.progress.board import COLOURS, clock
-from dask_vmprovider.ui.report.model import Change, Report, Sample
+from dask_vmprovider.ui.report.model import Change, ReportData, Sample
 
 _MOST_LANES = 300
 _TICK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200, 86400)
@@ -22,7 +22,7 @@ def text(value: object) -> str:
 
 
 class Axis:
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportData) -> None:
         self.start = report.created
         self.length = max(report.until - report.created, 1)
 
@@ -45,7 +45,7 @@ class Axis:
         return _lane("", "".join(marks), "", "axis")
 
 
-def timeline(report: Report) -> str:
+def timeline(report: ReportData) -> str:
     axis, lanes = Axis(report), []
     changes: dict[str | None, list[Change]] = {}
     for change in report.history:
@@ -73,7 +73,7 @@ def timeline(report: Report) -> str:
     return "".join(lanes) + axis.ticks() + legend
 
 
-def load(report: Report) -> str:
+def load(report: ReportData) -> str:
     axis, samples = Axis(report), report.samples
     threads = max(sample.threads for sample in samples)
     memory = max(sample.memory_limit for sample in samples)

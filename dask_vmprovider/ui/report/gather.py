@@ -13,7 +13,8 @@ from dask_vmprovider.model import SCHEDULER, Price, Stage
 from dask_vmprovider.placement import cost
 from dask_vmprovider.session.logs import group_of
 from dask_vmprovider.session.past import Past
-from dask_vmprovider.ui.report.model import Change, Life, Report, Sample
+from dask_vmprovider.ui.report.document import Report
+from dask_vmprovider.ui.report.model import Change, Life, Sample
 
 if TYPE_CHECKING:
     from dask_vmprovider.options.cluster import Options

@@ -10,7 +10,7 @@ from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.ui.progress.board import clock
 from dask_vmprovider.ui.report import charts
 from dask_vmprovider.ui.report.charts import text
-from dask_vmprovider.ui.report.model import Report
+from dask_vmprovider.ui.report.model import ReportData
 
 _MOST_ROWS = 500
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -40,7 +40,7 @@ code{color:#d93025} details{margin:4px 0}
 """
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     sections = {
         "Timeline": charts.timeline(report),
         "Utilization": charts.load(report) if report.samples else "",
@@ -81,7 +81,7 @@ def render(report: Report) -> str:
     )
 
 
-def _heading(report: Report) -> str:
+def _heading(report: ReportData) -> str:
     started = f"started {datetime.fromtimestamp(report.created, UTC):%Y-%m-%d %H:%M} UTC"
     facts = " · ".join([report.cloud, *report.location.values(), report.id, started])
     notes = [report.ended or ""]
@@ -91,7 +91,7 @@ def _heading(report: Report) -> str:
     return f"<h1>{text(report.name)}</h1>{''.join(lines)}"
 
 
-def _figures(report: Report) -> str:
+def _figures(report: ReportData) -> str:
     busy = report.utilization
     figures = {
         "duration": clock(report.until - report.created),
@@ -105,7 +105,7 @@ def _figures(report: Report) -> str:
     return f'<div class="figures">{"".join(cards)}</div>'
 
 
-def _exceptions(report: Report) -> str:
+def _exceptions(report: ReportData) -> str:
     counts = collections.Counter(each["exception"] for each in report.exceptions)
     first = {each["exception"]: each for each in reversed(report.exceptions)}
     return "".join(
@@ -116,7 +116,7 @@ def _exceptions(report: Report) -> str:
     )
 
 
-def _events(report: Report) -> str:
+def _events(report: ReportData) -> str:
     rows = [(c.time, c.vm or "cluster", c.state, c.reason) for c in report.history]
     rows += [(e["time"], "Dask", e["action"], e["worker"]) for e in report.events]
     rows.sort(key=lambda row: row[0])

@@ -1,0 +1,54 @@
+"""``Report``: the report's data, and the forms in which it is shown and saved."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dask_vmprovider._support import codec
+from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.placement.cost import dollars
+from dask_vmprovider.ui.report import page
+from dask_vmprovider.ui.report.model import ReportData
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Report(ReportData):
+    """What a cluster did: its VMs, their cost, and the work that they ran."""
+
+    def to_dict(self) -> dict[str, Any]:
+        samples = [sample._asdict() for sample in self.samples]
+        extras = {"samples": samples, "utilization": self.utilization}
+        return {"format": FORMAT, **codec.encode(self), **extras}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def to_html(self) -> str:
+        """A page that runs no script and loads nothing."""
+        return page.render(self)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write JSON or HTML, as the file's suffix says."""
+        target = Path(path)
+        writers = {".json": self.to_json, ".html": self.to_html}
+        if target.suffix.lower() not in writers:
+            raise ConfigurationError(
+                f"The format of {target.name!r} is unknown.", "End the name in .html or .json."
+            )
+        target.write_text(writers[target.suffix.lower()](), encoding="utf-8", errors="replace")
+        return target
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles out of the notebook.
+        style = "width:100%;height:720px;border:0"
+        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"<Report of {self.name!r}: {len(self.vms)} VMs, {dollars(self.cost.total)}>"
