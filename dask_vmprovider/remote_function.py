@@ -16,7 +16,7 @@ from dask_vmprovider import clouds
 from dask_vmprovider.cluster.core import VMCluster
 from dask_vmprovider.controller.demand import DEFAULT_MAXIMUM
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.options import parse
+from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.declare import checked
 
 P = ParamSpec("P")
@@ -42,8 +42,8 @@ def function(
     """
     cluster_class: type[VMCluster] = clouds.named(cloud).cluster_class
     warm = checked("keep_warm", parse.duration, keep_warm)
-    most = checked("max_workers", parse.integer(1), max_workers)
-    threads = checked("calls_per_worker", parse.integer(1), calls_per_worker)
+    most = checked("max_workers", parse.integer(1, values.MOST_VMS), max_workers)
+    threads = checked("calls_per_worker", values.threads, calls_per_worker)
     sizes = {"worker_cpu": cpu, "worker_memory": memory, "worker_gpu": gpu}
     settings = {"n_workers": 1, **{k: v for k, v in sizes.items() if v is not None}, **options}
     settings["worker_options"] = {"nthreads": threads, **(options.get("worker_options") or {})}

@@ -5,11 +5,13 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
+import itertools
 import json
 import os
 import runpy
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -20,7 +22,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_vmprovider import EC2Cluster, GCPCluster
+from dask_vmprovider import EC2Cluster, GCPCluster, function
 from dask_vmprovider.boot import cloudinit
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import WORKER
@@ -112,6 +114,46 @@ def test_bad_options_are_refused_before_any_call(cloud, arguments, words):
         cluster_class(cloud)(**arguments)
     assert "hunter2" not in str(caught.value)
     assert cloud.calls == []
+
+
+def holds_itself():
+    loop = {}
+    loop["again"] = loop
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"processes": 10**6}, "'processes' must be a whole number, from 1 to 2048"),
+        ({"worker_gpu": 10**6}, "from 0 to 256"),
+        ({"ngpus": 257}, "from 0 to 256"),
+        ({"scheduler_gpu": 257}, "from 0 to 256"),
+        ({"filesystem_size": 100 * 2**30}, "in GB, 65536 at most"),
+        ({"filesystem_size": "9" * 400}, "size in GB"),
+        ({"worker_options": {"nthreads": 10**9}}, "from 1 to 100000"),
+        ({"n_workers": 10**5000}, "from 0 to 10000"),
+        ({"max_bundle_size": "1e999 GB"}, "must be a size"),
+        ({"extra_ports": range(1, 10**12)}, "at most 100000 entries"),
+        ({"dask_config": {"a": itertools.count()}}, "at most 100000 entries"),
+        ({"dask_config": holds_itself()}, "nested more than 32"),
+    ],
+)
+@pytest.mark.parametrize("cluster", [GCPCluster, EC2Cluster])
+def test_a_size_past_its_limit_is_refused(cluster, arguments, words):
+    with pytest.raises(ConfigurationError, match=words):
+        cluster.plan(**arguments)
+
+
+def test_a_functions_sizes_have_limits_too():
+    for name, most in (("max_workers", 10_000), ("calls_per_worker", 100_000)):
+        function(cloud="local", **{name: most})
+        with pytest.raises(ConfigurationError, match=f"'{name}'.* from 1 to {most}"):
+            function(cloud="local", **{name: most + 1})
+
+
+def test_a_time_that_stands_for_never_fits_in_a_timer():
+    assert 50 * 365 * 86400 < ec2({"boot_timeout": 1e300}).boot_timeout < threading.TIMEOUT_MAX
 
 
 def test_dask_cloudproviders_maintenance_policy_gets_a_machine_that_allows_it():

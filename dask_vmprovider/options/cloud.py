@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, WORKER, Shape, SpotPolicy
-from dask_vmprovider.options import parse
+from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.cluster import SPOT_ALIAS, Options, spot_policy
 from dask_vmprovider.options.declare import Alias, option
 
@@ -60,7 +60,7 @@ class CloudOptions(Options):
         None, _memory, "`worker_memory` for the scheduler.", chooses_machine=True
     )
     scheduler_gpu: int | None = option(
-        None, parse.count, "GPUs on the scheduler's VM.", narrows="ngpus", chooses_machine=True
+        None, values.gpus, "GPUs on the scheduler's VM.", narrows="ngpus", chooses_machine=True
     )
     scheduler_gpu_type: str | None = option(
         None,
@@ -70,7 +70,7 @@ class CloudOptions(Options):
         chooses_machine=True,
     )
     ngpus: int | None = option(
-        None, parse.count, "GPUs on every VM.", per_group=True, chooses_machine=True
+        None, values.gpus, "GPUs on every VM.", per_group=True, chooses_machine=True
     )
     gpu_type: str | None = option(
         None,
@@ -82,9 +82,9 @@ class CloudOptions(Options):
     arm: bool = option(False, parse.boolean, "Use ARM machines.", per_group=True)
     filesystem_size: int | None = option(
         None,
-        parse.gigabytes,
+        values.disk_size,
         """The boot disk in GB, which also takes Dask's spill. By default 50, or the image's
-        size if that is more.""",
+        size if that is more. 65,536 at most.""",
         per_group=True,
     )
     spot_policy: SpotPolicy = option(
@@ -159,11 +159,11 @@ class CloudOptions(Options):
                 "max_spot_price has no effect on on-demand VMs.", "Add spot=True, or drop it."
             )
 
-    def overridden(self, values: Mapping[str, Any]) -> Self:
-        if values.get("use_private_ip", self.connects_privately) != self.connects_privately:
+    def overridden(self, chosen: Mapping[str, Any]) -> Self:
+        if chosen.get("use_private_ip", self.connects_privately) != self.connects_privately:
             # The firewall follows the founder's way in, and new workers must get the same one.
-            values = {**values, "public_ingress": self.accepts_outside}
-        return super().overridden(values)
+            chosen = {**chosen, "public_ingress": self.accepts_outside}
+        return super().overridden(chosen)
 
     @property
     def _has_no_public_way_in(self) -> bool:

@@ -44,13 +44,13 @@ class Options(EnvironmentOptions):
     )
     processes: int = option(
         1,
-        parse.integer(1),
-        "Workers on each VM. They share out its cores and memory.",
+        values.processes,
+        "Workers on each VM: 2,048 at most. They share out its cores and memory.",
         per_group=True,
     )
     worker_gpu: int | None = option(
         None,
-        parse.count,
+        values.gpus,
         "GPUs on each worker VM. Each gets a worker of its own, with the Dask resource `GPU`.",
         per_group=True,
         narrows="ngpus",

@@ -84,7 +84,15 @@ def checked(name: str, parser: Parser[T], value: Any) -> T:
     try:
         return parser(value)
     except ValueError as error:
-        raise ConfigurationError(f"The argument {name!r} {error}. It is {value!r}.") from None
+        raise ConfigurationError(f"The argument {name!r} {error}.{_quoted(value)}") from None
+
+
+def _quoted(value: Any) -> str:
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):  # thousands of digits, or of brackets
+        return ""
+    return f" It is {text[:200]}{'..' * (len(text) > 200)}."
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
@@ -157,9 +165,9 @@ class Declared:
             fresh["max_spot_price"] = None
         return dataclasses.replace(self, **fresh | given)
 
-    def overridden(self, values: Mapping[str, Any]) -> Self:
+    def overridden(self, chosen: Mapping[str, Any]) -> Self:
         """A copy for a process that attaches with ``overridable`` options of its own."""
-        return dataclasses.replace(self, **values)
+        return dataclasses.replace(self, **chosen)
 
     def as_arguments(self) -> dict[str, Any]:
         """What differs from the defaults and is no secret, as JSON for ``from_arguments``."""
@@ -196,7 +204,7 @@ class Declared:
             try:
                 parsed = wanted.parse(alias.convert(value))
             except ValueError as error:
-                got = "" if wanted.secret else f" It is {value!r}."
+                got = "" if wanted.secret else _quoted(value)
                 raise ConfigurationError(f"The option {key!r}{origin} {error}.{got}") from None
             if values.setdefault(alias.target, parsed) != parsed:
                 raise ConfigurationError(

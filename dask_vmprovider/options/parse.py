@@ -7,6 +7,7 @@ Each returns the clean value, or raises ``ValueError`` with the end of the sente
 from __future__ import annotations
 
 import ipaddress
+import itertools
 import math
 import numbers
 import os
@@ -23,6 +24,9 @@ Parser = Callable[[Any], T]
 _TRUE = {"true", "yes", "on", "y", "1"}
 _FALSE = {"false", "no", "off", "n", "0"}
 _NO_LIMIT = {"none", "null", "never", "inf"}
+_MOST_ENTRIES = 100_000
+_DEEPEST = 32
+_CENTURY = 100 * 365 * 86400.0
 
 
 def boolean(value: Any) -> bool:
@@ -35,7 +39,7 @@ def boolean(value: Any) -> bool:
 def number(value: Any) -> float:
     try:
         result = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not 0 <= result < math.inf:
         raise ValueError("must be a number, zero or more")
@@ -98,11 +102,12 @@ def duration(value: Any) -> float:
             if not re.match(r"[\d.]", value):
                 raise ValueError(value)
         seconds = number(parse_timedelta(value) if isinstance(value, str | timedelta) else value)
-    except (ValueError, KeyError, IndexError):
+    except (ValueError, KeyError, IndexError, OverflowError):
         seconds = 0
     if not seconds:
         raise ValueError('must be a time above zero, such as 90 (seconds) or "10 minutes"')
-    return seconds
+    # Longer is the same in effect, and overflows timers.
+    return min(seconds, _CENTURY)
 
 
 def _unit(match: re.Match[str]) -> str:
@@ -122,13 +127,13 @@ def size(value: Any) -> int:
         if isinstance(value, str) and not re.match(r"\s*[\d.]", value):
             raise ValueError(value)
         return int(number(parse_bytes(value) if isinstance(value, str) else value))
-    except ValueError:
+    except (ValueError, OverflowError):
         raise ValueError('must be a size such as "16 GiB"') from None
 
 
 def gigabytes(value: Any) -> int:
     """A disk's size. The clouds say GB and mean GiB, so the two are taken as the same."""
-    match = re.fullmatch(r"(?i)(\d+(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?", str(value).strip())
+    match = re.fullmatch(r"(?i)(\d{1,18}(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?", str(value).strip())
     if not match or not float(match[1]):
         raise ValueError('must be a size in GB, such as 100 or "100GB"')
     return math.ceil(float(match[1]) * (1024 if (match[2] or "").lower() == "t" else 1))
@@ -151,9 +156,16 @@ def many(item: Parser[T], *, commas: bool = True) -> Parser[tuple[T, ...]]:
             value = [part for part in value.split(",") if part.strip()]
         elif isinstance(value, str | bytes) or not isinstance(value, Iterable):
             value = [value]
-        return tuple(item(each) for each in value)
+        return tuple(item(each) for each in _entries(value))
 
     return parse
+
+
+def _entries(value: Iterable[Any]) -> list[Any]:
+    entries = list(itertools.islice(value, _MOST_ENTRIES + 1))
+    if len(entries) > _MOST_ENTRIES:
+        raise ValueError(f"must have at most {_MOST_ENTRIES} entries")
+    return entries
 
 
 names = many(text)
@@ -176,6 +188,12 @@ def mapping(item: Parser[T]) -> Parser[dict[str, T]]:
 
 def plain(value: Any) -> Any:
     """Data that can travel to a VM as JSON."""
+    return _plain(value, _DEEPEST)
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if not depth:
+        raise ValueError(f"must not be nested more than {_DEEPEST} deep")
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, numbers.Real):
@@ -185,9 +203,9 @@ def plain(value: Any) -> Any:
     if isinstance(value, timedelta):
         return value.total_seconds()
     if isinstance(value, Mapping):
-        return mapping(plain)(value)
+        return mapping(lambda each: _plain(each, depth - 1))(value)
     if isinstance(value, Iterable) and not isinstance(value, bytes):
-        return [plain(each) for each in value]
+        return [_plain(each, depth - 1) for each in _entries(value)]
     raise ValueError(f"must be text, a number, a list or a mapping, not a {type(value).__name__}")
 
 

@@ -26,6 +26,19 @@ MOST_VMS = 10_000
 """In one group: the most that the controller has been measured with."""
 vm_count = parse.integer(0, MOST_VMS)
 
+# Each is above what any one VM has, so that only a slip is refused.
+processes = parse.integer(1, 2048)
+threads = parse.integer(1, 100_000)
+gpus = parse.integer(0, 256)
+_LARGEST_DISK_GB = 65_536
+
+
+def disk_size(value: Any) -> int:
+    size = parse.gigabytes(value)
+    if size > _LARGEST_DISK_GB:
+        raise ValueError(f"must be a size in GB, {_LARGEST_DISK_GB} at most")
+    return size
+
 
 def security(value: Any) -> Any:
     return value if hasattr(value, "get_tls_config_for_role") else parse.boolean(value)
@@ -80,7 +93,7 @@ def dask_keywords(value: Any) -> dict[str, Any]:
     if keywords.get("resources"):
         keywords["resources"] = resources(keywords["resources"])
     if keywords.get("nthreads"):
-        keywords["nthreads"] = parse.integer(1)(keywords["nthreads"])
+        keywords["nthreads"] = threads(keywords["nthreads"])
     return keywords
 
 
