@@ -12,6 +12,7 @@ from pathlib import Path
 import yaml
 from packaging.utils import canonicalize_name
 
+from dask_vmprovider._support.files import read_text
 from dask_vmprovider.environment.client import Client
 from dask_vmprovider.environment.indexes import is_remote
 from dask_vmprovider.environment.micromamba import NoSolution, Record, solve
@@ -61,10 +62,14 @@ class Request:
     @classmethod
     def _from_file(cls, options: EnvironmentOptions, path: Path) -> Request:
         try:
-            content = yaml.safe_load(path.read_text(encoding="utf-8"))
+            content = yaml.safe_load(read_text(path))
             entries = list(content["dependencies"])
             pip = [line for each in entries if isinstance(each, dict) for line in each["pip"]]
-        except (yaml.YAMLError, KeyError, TypeError):
+        except OSError as error:
+            raise PackageError(
+                f"The environment file cannot be read: {error}.", "Check what conda= names."
+            ) from error
+        except (yaml.YAMLError, KeyError, TypeError, UnicodeError, RecursionError):
             raise PackageError(
                 f"{path} is not a conda environment file.", "It needs a list of dependencies."
             ) from None

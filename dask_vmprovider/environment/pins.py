@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from dask_vmprovider._support.files import read_text
 from dask_vmprovider.environment import selection, sources, wheels
 from dask_vmprovider.environment.client import OURS, Package, file_path
 from dask_vmprovider.environment.indexes import is_remote
@@ -30,7 +30,12 @@ class Wanted:
 
     @property
     def text(self) -> str:
-        read = [Path(file).read_text(encoding="utf-8", errors="replace") for file in self.files]
+        try:
+            read = [read_text(file, errors="replace") for file in self.files]
+        except OSError as error:
+            raise PackageError(
+                f"The requirements file cannot be read: {error}.", "Check what pip= names."
+            ) from error
         return "\n".join([*self.lines, *read])
 
     @property
@@ -44,12 +49,18 @@ class Pins:
     """The Python packages of one platform."""
 
     def __init__(
-        self, target: Target, resolver: Resolver, packed: dict[str, wheels.Wheel], notes: list[str]
+        self,
+        target: Target,
+        resolver: Resolver,
+        packed: dict[str, wheels.Wheel],
+        notes: list[str],
+        limit: int,
     ) -> None:
         self.target = target
         self.client = target.client
         self.resolver = resolver
         self.notes = notes
+        self._limit = limit
         self.shipped: dict[str, wheels.Wheel] = {}
         self._packed = packed
         """Shared between platforms, so that each package is packed once."""
@@ -171,7 +182,9 @@ class Pins:
             if not package.editable:
                 self._packed[name] = wheels.repack(package, self.client.prefix.resolve(), folder)
             elif roots := sources.editable_roots(package):
-                self._packed[name] = sources.pack_editable(package, roots, folder, self.notes)
+                self._packed[name] = sources.pack_editable(
+                    package, roots, folder, self.notes, self._limit
+                )
             elif file_path(package.origin["url"]).exists():
                 self._packed[name] = self.resolver.build(name, package.origin["url"])
             else:

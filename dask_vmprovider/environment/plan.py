@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import ipaddress
 import json
 import os
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from dask_vmprovider._support.files import sha256_of
 from dask_vmprovider.agent.install.indexes import PYPI
 from dask_vmprovider.environment import Environment, conda, indexes, selection, sources
 from dask_vmprovider.environment.client import Client
@@ -99,12 +99,14 @@ class _Planner:
         solution = self.conda.solve(target, names, self.notes)
         excluded = solution.provides | set(filter(options.ignores, client.packages))
         excluded |= {name for name in options.package_sync_ignore if not set(name) & set("*?")}
-        pins = Pins(target, self.resolver, self.packed, self.notes)
+        pins = Pins(target, self.resolver, self.packed, self.notes, options.max_bundle_size)
         packages = pins.resolve(names - solution.provides, self.wanted, excluded)
         packages = [each for each in packages if not options.ignores(each["name"])]
         shipped = list(pins.shipped.values())
         if options.package_sync is not False:
-            modules = sources.pack_modules(client, options.ignores, self.folder, self.notes)
+            modules = sources.pack_modules(
+                client, options.ignores, self.folder, self.notes, options.max_bundle_size
+            )
             if modules:
                 shipped.append(modules)
                 packages.append(modules.entry)
@@ -124,8 +126,7 @@ class _Planner:
                     "Mend pip's `cert` setting, or SSL_CERT_FILE.",
                 )
             path = self.files[CERTIFICATES] = Path(found.certificate)
-            digest = hashlib.sha256(path.read_bytes()).hexdigest()
-            settings["certificates"] = {"file": CERTIFICATES, "sha256": digest}
+            settings["certificates"] = {"file": CERTIFICATES, "sha256": sha256_of(path)}
         self.notes += [
             f"The index at {url.hostname} is on this computer, where a cloud's VMs cannot reach it."
             for url in private

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
+from dask_vmprovider._support.files import sha256_of
 from dask_vmprovider.agent.install import download
 from dask_vmprovider.agent.install.indexes import uv_toml
 from dask_vmprovider.agent.steps import Failure
@@ -131,7 +131,7 @@ class Resolver:
         url, digest = wheel["url"], wheel.get("hashes", {}).get("sha256")
         if not is_remote(url):
             path = files[file_path(url).name] = file_path(url)
-            return {"file": path.name, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
+            return {"file": path.name, "sha256": sha256_of(path)}
         if not digest:  # a plain folder listing gives none
             with self._scratch(folders=False) as scratch:
                 settings = self.indexes.settings(local=False)

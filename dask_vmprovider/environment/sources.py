@@ -12,14 +12,19 @@ import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from dask.utils import format_bytes
+
 from dask_vmprovider.environment import wheels
 from dask_vmprovider.environment.client import Client, Package, file_path
 from dask_vmprovider.environment.programs import run
+from dask_vmprovider.errors import PackageError
 
 MODULES = "dask-vm-modules"
 """The name of the wheel that holds the modules beside the script."""
 DATA_LIMIT = 10_000_000
 """A larger file inside an editable package is taken for a data set."""
+_MODEST_SOURCE = 100_000_000
+"""Up to this many bytes of Python are packed, and then judged by their packed size."""
 
 _COMPILED = (".so", ".pyd", ".dylib", ".dll")
 _TOOLING = {"setup", "conftest", "noxfile", "sitecustomize", "usercustomize"}
@@ -104,7 +109,7 @@ def editable_roots(package: Package) -> dict[str, Path]:
 
 
 def pack_editable(
-    package: Package, roots: Mapping[str, Path], folder: Path, notes: list[str]
+    package: Package, roots: Mapping[str, Path], folder: Path, notes: list[str], limit: int
 ) -> wheels.Wheel:
     """A wheel of the code as it is now, with the package's own data files."""
     files = {
@@ -118,6 +123,7 @@ def pack_editable(
             f"Left out of {package.name}, as large, secret or ignored by git: {listed(names)}."
         )
     files = {member: path for member, path in files.items() if path not in withheld}
+    _refuse_huge(files, limit)
     tags = package.tags
     if package.pure and any(member.endswith(_COMPILED) for member in files):
         tags = ["py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())]
@@ -161,8 +167,11 @@ def _imports(root: Path) -> set[str]:
     names = set()
     for path in _walk(root):
         if path.suffix == ".py":
-            with contextlib.suppress(OSError):
-                text = path.read_text(encoding="utf-8", errors="replace")
+            with (
+                contextlib.suppress(OSError),
+                path.open(encoding="utf-8", errors="replace") as file,
+            ):
+                text = file.read(DATA_LIMIT)  # what is past that is data, and imports nothing
                 names |= set(re.findall(r"(?m)^[ \t]*from +(\w+)[\w.]* +import\b", text))
                 for line in re.findall(r"(?m)^[ \t]*import +([^#\n]+)", text):
                     names |= set(re.findall(r"(?:^|,) *(\w+)", line))
@@ -170,7 +179,7 @@ def _imports(root: Path) -> set[str]:
 
 
 def pack_modules(
-    client: Client, unwanted: Callable[[str], bool], folder: Path, notes: list[str]
+    client: Client, unwanted: Callable[[str], bool], folder: Path, notes: list[str], limit: int
 ) -> wheels.Wheel | None:
     """A wheel of the loose modules' Python files, and of nothing else."""
     editable = [each for each in client.packages.values() if each.editable]
@@ -186,7 +195,21 @@ def pack_modules(
             notes.append(f"{root} is not sent: install compiled code as a package.")
         else:
             files |= {_member(name, root, p): p for p in _walk(root) if p.suffix == ".py"}
+    _refuse_huge(files, limit)
     return wheels.write(folder, MODULES, "0", ["py3-none-any"], files, {}) if files else None
+
+
+def _refuse_huge(files: Mapping[str, Path], limit: int) -> None:
+    """By their sizes alone: packing would read them all, and every VM would compile them."""
+    sizes = {path: path.stat().st_size for path in files.values() if path.suffix == ".py"}
+    if sum(sizes.values()) > max(limit, _MODEST_SOURCE):
+        largest = max(sizes, key=sizes.__getitem__)
+        raise PackageError(
+            f"The Python files for the VMs weigh {format_bytes(sum(sizes.values()))}, and "
+            f"max_bundle_size is {format_bytes(limit)}. The largest is {largest} "
+            f"({format_bytes(sizes[largest])}).",
+            "Name its module in package_sync_ignore, move it away, or raise the limit.",
+        )
 
 
 def listed(names: list[str], most: int = 8) -> str:

@@ -17,6 +17,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from dask_vmprovider._support.files import LARGEST_TEXT, sha256_of
 from dask_vmprovider.environment.client import Package
 from dask_vmprovider.errors import PackageError
 
@@ -36,9 +37,7 @@ class Wheel:
     @cached_property
     def entry(self) -> dict[str, Any]:
         """Its place in the spec."""
-        with self.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        wheels = [{"file": self.path.name, "sha256": digest}]
+        wheels = [{"file": self.path.name, "sha256": sha256_of(self.path)}]
         return {"name": self.name, "version": self.version, "wheels": wheels}
 
     @property
@@ -127,6 +126,13 @@ def recorded(package: Package) -> list[str]:
     return [row[0] for row in csv.reader(package.read("RECORD").splitlines()) if row]
 
 
+def _portable(program: Path) -> Path | bytes:
+    """A script without the path of this computer's Python. A large program is no script."""
+    if program.stat().st_size > LARGEST_TEXT:
+        return program
+    return re.sub(rb"\A#!.*python.*", b"#!python", program.read_bytes())
+
+
 def repack(package: Package, prefix: Path, folder: Path) -> Wheel:
     """Make a wheel of an installed package's files: what the client runs, with no build."""
     site = package.info.parent
@@ -140,8 +146,7 @@ def repack(package: Package, prefix: Path, folder: Path) -> Wheel:
             continue
         if path.parent in (prefix / "bin", prefix / "Scripts"):
             if path.name.removesuffix(".exe") not in launchers:
-                script = re.sub(rb"\A#!.*python.*", b"#!python", path.read_bytes())
-                files[f"{data}/scripts/{path.name}"] = script
+                files[f"{data}/scripts/{path.name}"] = _portable(path)
         elif path.is_relative_to(site):
             files[path.relative_to(site).as_posix()] = path
         elif path.is_relative_to(prefix):

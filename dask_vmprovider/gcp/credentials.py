@@ -10,6 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from dask_vmprovider.agent.clouds.gce import ROOT, ComputeEngine
+from dask_vmprovider._support.files import read_text
 from dask_vmprovider.errors import ConfigurationError, CredentialsError, TransientError
 from dask_vmprovider.gcp import gcloud
 from dask_vmprovider.gcp.options import GCPOptions
@@ -93,8 +94,7 @@ def _from_key(key: Mapping[str, Any] | str) -> Any:
     # No message or cause quotes the value: what was taken for a path may be the key itself.
     try:
         if isinstance(key, str):
-            with open(os.path.expanduser(key), encoding="utf-8") as file:
-                key = json.load(file)
+            key = json.loads(read_text(os.path.expanduser(key)))
         return Credentials.from_service_account_info(key, scopes=[CLOUD_PLATFORM])
     except OSError as error:
         problem = f"names a file that cannot be read ({error.strerror})"

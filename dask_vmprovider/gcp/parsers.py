@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dask_vmprovider._support.files import read_text
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.names import NAME, PROJECT, REGION, ZONE
 from dask_vmprovider.model import LABEL_PREFIX
@@ -113,7 +114,7 @@ def ssh_key(value: Any) -> str:
     text = parse.text(value)
     if text.endswith(".pub") and not re.fullmatch(line, text):
         try:
-            text = Path(text).expanduser().read_text(encoding="utf-8").strip()
+            text = read_text(Path(text).expanduser()).strip()
         except (OSError, UnicodeError):
             raise ValueError("names a file that cannot be read") from None
     if PRIVATE_KEY in text:  # an error from here would quote it

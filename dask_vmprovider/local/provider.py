@@ -99,7 +99,9 @@ class LocalProvider:
 
     def console(self, vm: VM) -> str:
         try:
-            return (_root(vm.id) / guest.CONSOLE).read_text(errors="replace")[-65536:]
+            with (_root(vm.id) / guest.CONSOLE).open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+                return file.read().decode(errors="replace")
         except OSError:
             return ""
 

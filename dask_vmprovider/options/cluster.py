@@ -93,12 +93,6 @@ class Options(EnvironmentOptions):
         "Give tasks short-lived tokens of your cloud identity, renewed while the client lives.",
         credentials=False,
     )
-    max_bundle_size: int = option(
-        "1 GiB",
-        parse.size,
-        "The most that local packages may weigh. Every VM downloads them.",
-        overridable=True,
-    )
 
     security: Any = option(
         True,

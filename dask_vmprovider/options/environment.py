@@ -102,6 +102,12 @@ class EnvironmentOptions(Declared):
         `EXTRA_PIP_PACKAGES` and `EXTRA_CONDA_PACKAGES` install more packages.""",
         secret=True,
     )
+    max_bundle_size: int = option(
+        "1 GiB",
+        parse.size,
+        "The most that local packages may weigh. Every VM downloads them.",
+        overridable=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,12 +1,16 @@
 """The code that travels in the bundle."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
+from dask_vmprovider import GCPCluster
+from dask_vmprovider.errors import ConfigurationError, CredentialsError, PackageError
 from tests.environment.kit import git, make_project, make_wheel, members, planned, write
 
 
@@ -79,6 +83,49 @@ def test_an_editable_package_keeps_its_own_data_and_no_more(laptop, tmp_path):
     assert any(
         "live/out/rows.csv, live/server.pem, live/weights.bin" in n for n in environment.notes
     )
+
+
+def huge(path):
+    with path.open("wb") as file:
+        file.truncate(2 * 2**30)  # sparse, so it takes no room
+    return path
+
+
+@contextlib.contextmanager
+def little_memory():
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 200e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_module_is_refused_or_left_out_without_being_read(laptop, tmp_path):
+    write(laptop.work, {"job.py": "", "helpers.py": "", "data/make.py": ""})
+    huge(laptop.work / "big.py")
+    with little_memory():
+        with pytest.raises(PackageError, match=r"max_bundle_size is 1.00 GiB.*big\.py \(2.00 GiB"):
+            laptop.resolve()
+        environment = laptop.resolve(package_sync_ignore="big")
+    assert members(environment, "dask_vm_modules") == {"helpers.py"}
+
+    live = make_project(tmp_path / "live", "live")
+    laptop.install("-e", live)
+    huge(live / "live/table.py")
+    with little_memory(), pytest.raises(PackageError, match=r"table\.py"):
+        laptop.resolve(package_sync_ignore="big")
+
+
+def test_a_huge_file_of_settings_is_refused_without_being_read(laptop):
+    with little_memory():
+        for option, name in (("pip", "data.txt"), ("conda", "data.yml")):
+            with pytest.raises(PackageError, match=f"Larger than 16 MiB.*{name}.*{option}="):
+                laptop.resolve(**{option: huge(laptop.work / name)})
+        with pytest.raises(ConfigurationError, match="cannot be read"):
+            GCPCluster.plan(ssh_keys=str(huge(laptop.work / "data.pub")))
+        with pytest.raises(CredentialsError, match="Larger than 16 MiB"):
+            GCPCluster.plan(service_account_credentials=huge(laptop.work / "data.json"))
 
 
 def test_a_local_packages_linux_needs_are_added(index, laptop, tmp_path):
