@@ -228,6 +228,10 @@ class Resource:
     cluster_id: str | None
     """None for firewall rules that clusters share."""
     zone: str = ""
+    created: float | None = field(default=None, compare=False)
+    """Seconds since the epoch. ``reap`` spares young resources, and takes None for old."""
+    prepared: bool = field(default=False, compare=False)
+    """It is free, and made by ``prepare``, which may be long before the first VM."""
 
     def __str__(self) -> str:
         return f"{self.kind} {self.id}" + (f" in {self.zone}" if self.zone else "")

@@ -23,7 +23,7 @@ Each option can be an argument, a variable or a line of Dask's YAML. The first o
 `None` and `""` mean "not set", except that `None` (in YAML, `never`) lifts a timeout. Dashes and
 underscores are the same in names. A time is seconds or text such as `"10 minutes"`, and one value
 stands for a list of one. An unknown or invalid option is refused before anything is created.
-So is a size past its limit: 256 GPUs on a VM, 100,000 threads in a worker, 100,000 entries in a list.
+So is a size past its limit: 256 GPUs on a VM, and 100,000 threads or entries in a list.
 `add_worker_group` takes the options marked ◆.
 
 `from_name` uses the options marked ◇: they say where to look, with which credentials, or how this

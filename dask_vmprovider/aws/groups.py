@@ -17,9 +17,11 @@ from dask_vmprovider.aws.api import (
 from dask_vmprovider.aws.failures import code_of
 from dask_vmprovider.errors import NetworkError, TransientError, VMProviderError
 from dask_vmprovider.firewall import Firewall
-from dask_vmprovider.model import FORMAT_LABEL, LABEL_FORMAT, ClusterIdentity
+from dask_vmprovider.model import FORMAT_LABEL, LABEL_FORMAT, LABEL_PREFIX, ClusterIdentity
 
 NOT_FOUND = "InvalidGroup.NotFound"
+_CREATED_TAG = LABEL_PREFIX + "created"
+"""EC2 does not say when a group was made."""
 
 Rule = tuple[int | None, str]
 """A TCP port and an address range, or None (all traffic) and a group's id."""
@@ -79,7 +81,8 @@ class Groups:
     def _create(
         self, vpc: str, name: str, firewall: Firewall, cluster: ClusterIdentity
     ) -> Description | None:
-        tags = cluster.labels() if firewall.cluster_id else {FORMAT_LABEL: LABEL_FORMAT}
+        own = {**cluster.labels(), _CREATED_TAG: str(int(time.time()))}
+        tags = own if firewall.cluster_id else {FORMAT_LABEL: LABEL_FORMAT}
         try:
             group = self._api.call(
                 "create_security_group",
@@ -117,6 +120,12 @@ class Groups:
             else:
                 return True
         return False
+
+
+def creation_time(group: Description) -> float | None:
+    """None for a shared group, and for one that an earlier release made."""
+    text = tags_of(group).get(_CREATED_TAG, "")
+    return float(text) if text.isdecimal() else None
 
 
 def _rules(group: Description) -> set[Rule]:

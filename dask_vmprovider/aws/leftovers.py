@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import shlex
+import time
 from collections.abc import Sequence
 
 from dask_vmprovider.aws import instances
 from dask_vmprovider.aws.api import Api, Description, filters, tags_of
 from dask_vmprovider.aws.failures import IN_USE, code_of
-from dask_vmprovider.aws.groups import Groups
+from dask_vmprovider.aws.groups import Groups, creation_time
 from dask_vmprovider.aws.roles import ROLE, Roles, removal_lines
 from dask_vmprovider.errors import PermissionDeniedError, TransientError, VMProviderError
 from dask_vmprovider.firewall import NAME_PREFIX
@@ -43,8 +44,8 @@ class Leftovers:
         )
         disks = self._if_permitted("describe_volumes", "Volumes", mark | {"status": ["available"]})
         return [
-            *(Resource(SPOT_REQUEST, r["SpotInstanceRequestId"], _cluster(r)) for r in requests),
-            *(Resource(DISK, d["VolumeId"], _cluster(d), d["AvailabilityZone"]) for d in disks),
+            *(_billed(SPOT_REQUEST, r["SpotInstanceRequestId"], r) for r in requests),
+            *(_billed(DISK, d["VolumeId"], d) for d in disks),
             # A VM cannot outlive its own group.
             *([] if self._api.on_vm else self._security_groups(cluster_id)),
             *self._roles.find(cluster_id),
@@ -122,7 +123,12 @@ class Leftovers:
         }
         groups = {**owners, **{group["GroupId"]: _cluster(group) for group in listed}}
         used = self._in_use([group for group, owner in groups.items() if owner is None])
-        return [Resource(GROUP, each, owner) for each, owner in groups.items() if each not in used]
+        created = {group["GroupId"]: creation_time(group) for group in listed}
+        return [
+            Resource(GROUP, each, owner, created=created.get(each, time.time()), prepared=True)
+            for each, owner in groups.items()
+            if each not in used
+        ]
 
     def _in_use(self, groups: list[str]) -> set[str]:
         if not groups:
@@ -130,6 +136,11 @@ class Leftovers:
         wanted = {"instance.group-id": groups, "instance-state-name": _NOT_TERMINATED}
         users = instances.describe(self._api, wanted)
         return {group["GroupId"] for each in users for group in each.get("SecurityGroups", [])}
+
+
+def _billed(kind: str, id: str, description: Description) -> Resource:
+    zone, created = description.get("AvailabilityZone", ""), description["CreateTime"]
+    return Resource(kind, id, _cluster(description), zone, created.timestamp())
 
 
 def _cluster(description: Description) -> str | None:

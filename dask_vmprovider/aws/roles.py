@@ -7,6 +7,7 @@ import logging
 import re
 import shlex
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -82,22 +83,26 @@ class Roles:
         expected = self._options.makes_roles or cluster_id in self._seen
         if self._api.on_vm or (cluster_id and not expected):
             return []
-        names = set(self._made)
+        created = dict.fromkeys(self._made, time.time())
         try:
             for method, kind in (
                 ("list_roles", "Role"),
                 ("list_instance_profiles", "InstanceProfile"),
             ):
                 listed = self._api.pages(method, f"{kind}s", service="iam", PathPrefix=self._path)
-                names |= {each[f"{kind}Name"] for each in listed}
+                created |= {each[f"{kind}Name"]: each["CreateDate"].timestamp() for each in listed}
         except VMProviderError as error:
             # Roles cost nothing, and many users may not call IAM at all.
             if cluster_id and not isinstance(error, ConfigurationError):
                 raise
             level = logging.WARNING if expected and cluster_id not in self._ready else logging.DEBUG
             logger.log(level, "Not looking for leftover roles. %s", error)
-        found = filter(None, map(_NAME.fullmatch, sorted(names)))
-        return [Resource(ROLE, each[0], each[1]) for each in found if cluster_id in (None, each[1])]
+        found = filter(None, map(_NAME.fullmatch, sorted(created)))
+        return [
+            Resource(ROLE, each[0], each[1], created=created[each[0]], prepared=True)
+            for each in found
+            if cluster_id in (None, each[1])
+        ]
 
     def remove(self, resource: Resource) -> None:
         try:

@@ -10,7 +10,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urljoin
 
@@ -276,6 +276,10 @@ class Api:
             raise CredentialsError(
                 f"The Google Cloud credentials have expired or were revoked ({said}).", LOG_IN
             ) from error
+
+
+def creation_time(resource: Json) -> float:
+    return datetime.fromisoformat(resource["creationTimestamp"]).timestamp()
 
 
 def locate(operation: Json) -> tuple[str, dict[str, str]]:

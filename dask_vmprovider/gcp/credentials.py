@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from dask_vmprovider.agent.clouds.gce import ROOT, ComputeEngine
 from dask_vmprovider._support.files import read_text
+from dask_vmprovider.agent.clouds.gce import ROOT, ComputeEngine
 from dask_vmprovider.errors import ConfigurationError, CredentialsError, TransientError
 from dask_vmprovider.gcp import gcloud
 from dask_vmprovider.gcp.options import GCPOptions

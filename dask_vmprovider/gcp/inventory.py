@@ -7,10 +7,9 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from dask_vmprovider.gcp import names
-from dask_vmprovider.gcp.api import Api, Json
+from dask_vmprovider.gcp.api import Api, Json, creation_time
 from dask_vmprovider.model import CLUSTER_LABEL, VM, VMState
 
 # Whole instances would each bring their user-data.
@@ -47,7 +46,7 @@ def to_vm(instance: Json) -> VM:
         machine_type=names.last(instance["machineType"]),
         # TERMINATED means stopped: a deleted VM is not listed at all.
         state=_STATES.get(instance["status"], VMState.STOPPED),
-        created=datetime.fromisoformat(instance["creationTimestamp"]).timestamp(),
+        created=creation_time(instance),
         spot=instance.get("scheduling", {}).get("provisioningModel") == "SPOT",
         private_address=interface.get("networkIP"),
         public_address=(interface.get("accessConfigs") or [{}])[0].get("natIP"),

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from dask_vmprovider.errors import ConfigurationError, TransientError
 from dask_vmprovider.gcp import names, tpu_types
+from dask_vmprovider.gcp.api import creation_time
 from dask_vmprovider.gcp.failures import NotFoundError
 from dask_vmprovider.gcp.inventory import label_filter
 from dask_vmprovider.gcp.project import Project
@@ -23,10 +24,18 @@ RULE = "firewall rule"
 
 def disks(project: Project, cluster_id: str | None) -> list[Resource]:
     listed = project.api.items(
-        "disks.aggregatedList", "name,zone,labels,users,status", filter=label_filter(cluster_id)
+        "disks.aggregatedList",
+        "name,zone,labels,users,status,creationTimestamp",
+        filter=label_filter(cluster_id),
     )
     return [
-        Resource(DISK, disk["name"], disk["labels"][CLUSTER_LABEL], names.last(disk["zone"]))
+        Resource(
+            DISK,
+            disk["name"],
+            disk["labels"][CLUSTER_LABEL],
+            names.last(disk["zone"]),
+            creation_time(disk),
+        )
         for disk in listed
         if "zone" in disk and not disk.get("users") and disk["status"] in ("READY", "FAILED")
     ]
@@ -36,7 +45,10 @@ def rules(project: Project, cluster_id: str | None) -> list[Resource]:
     ours = [rule for rule in project.rules.ours() if cluster_id in (None, rule.cluster_id)]
     used = _tags_in_use(project, None) if any(not rule.cluster_id for rule in ours) else set()
     unused = (rule for rule in ours if rule.cluster_id or rule.tag not in used)
-    return [Resource(RULE, rule.name, rule.cluster_id) for rule in unused]
+    return [
+        Resource(RULE, rule.name, rule.cluster_id, created=rule.created, prepared=True)
+        for rule in unused
+    ]
 
 
 def remove(project: Project, resource: Resource) -> None:

@@ -118,7 +118,13 @@ class GCPProvider:
         disk = project.images.boot_disk(offering, shape)
         rest = project.template.rest()
         wanted = body.bulk_insert(request, project.options, disk, subnet, tags, rest)
-        return launch(project.api, project.inventory, request, wanted)
+        launched = launch(project.api, project.inventory, request, wanted)
+        if tag and launched.vms and request.group.name == SCHEDULER:
+            try:
+                project.rules.restore(Firewall.of(self.options, request.cluster), subnet.network)
+            except VMProviderError as error:  # the VM exists, so the caller must hear of it
+                logger.warning("The firewall rules could not be checked again. %s", error)
+        return launched
 
     def list_vms(self, cluster_id: str | None) -> list[VM]:
         project = self._project

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import time
 import uuid
 from collections.abc import Set
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 from dask_vmprovider.errors import NetworkError, PermissionDeniedError, TransientError
 from dask_vmprovider.firewall import EVERYONE, NAME_PREFIX, Firewall
 from dask_vmprovider.gcp import names
-from dask_vmprovider.gcp.api import Api, Json
+from dask_vmprovider.gcp.api import Api, Json, creation_time
 from dask_vmprovider.gcp.failures import AlreadyExistsError, NotFoundError
 from dask_vmprovider.model import SCHEDULER
 
@@ -20,8 +21,10 @@ from dask_vmprovider.model import SCHEDULER
 # network-wide opening reaches our VMs unless someone has given it a priority on purpose.
 ALLOW_PRIORITY = 990
 DENY_PRIORITY = 995
+FRESH_SECONDS = 3.0
+"""Rules that were seen this recently are not listed again."""
 _COMPARED = ("priority", "allowed", "denied", "sourceRanges", "sourceTags", "targetTags")
-_FIELDS = ",".join(("name", "description", "network", "disabled", *_COMPARED))
+_FIELDS = ",".join(("name", "description", "network", "disabled", "creationTimestamp", *_COMPARED))
 _NAME = re.compile(rf"({NAME_PREFIX}(?:shared-\w+|([-\w]+)))-(?:closed|members|clients|extra)")
 
 
@@ -30,11 +33,12 @@ class Rule:
     name: str
     tag: str
     cluster_id: str | None
+    created: float | None = None
 
     @classmethod
-    def named(cls, name: str) -> Rule | None:
+    def named(cls, name: str, created: float | None = None) -> Rule | None:
         match = _NAME.fullmatch(name)
-        return cls(name, match[1], match[2]) if match else None
+        return cls(name, match[1], match[2], created) if match else None
 
 
 def tags(tag: str, group: str) -> list[str]:
@@ -47,6 +51,7 @@ class Rules:
         self._api = api
         self._project = host_project
         self._has_listed = False
+        self._last_seen = 0.0
         # Rules take no labels. Projects that share a VPC cannot see each other's VMs, so each
         # keeps rules of its own.
         self._mark = f"Made by dask-vmprovider for project {api.project}."
@@ -80,8 +85,14 @@ class Rules:
                     self._check(existing[body["name"]], body)
             missing = [body for body in wanted if body["name"] not in existing]
             if not (problem := self._insert(missing)):
+                self._last_seen = time.monotonic()
                 return tag
         raise TransientError(f"The firewall rules {tag}-* could not be made. {problem}")
+
+    def restore(self, firewall: Firewall, network: str) -> None:
+        """Once a VM has the tag: a reap may have taken shared rules while no VM had it."""
+        if not firewall.cluster_id and time.monotonic() - self._last_seen > FRESH_SECONDS:
+            self.ensure(firewall, network)
 
     def ours(self) -> list[Rule]:
         try:
@@ -90,7 +101,11 @@ class Rules:
             if self._has_listed:
                 raise
             return []  # `ensure` lists first, so this account has made none
-        rules = (Rule.named(r["name"]) for r in found if r.get("description") == self._mark)
+        rules = (
+            Rule.named(r["name"], creation_time(r))
+            for r in found
+            if r.get("description") == self._mark
+        )
         return [rule for rule in rules if rule]
 
     def delete(self, name: str) -> None:

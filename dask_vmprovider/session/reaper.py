@@ -11,34 +11,63 @@ from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import teardown
 
 ORPHAN_AGE = 600.0
-"""A running worker with no scheduler may only be a sign that a listing lags, until this age."""
+"""A VM or a disk with no scheduler may only be a sign that a listing lags, until this age."""
+PREPARED_AGE = 3600.0
+"""A role or a firewall with no scheduler may belong to a start that is slow, until this age."""
 _TIMEOUT = 300.0
 
 
 def live_clusters(vms: Sequence[VM], now: float) -> set[str]:
-    return {
-        vm.cluster_id
-        for vm in vms
-        if (vm.alive and (vm.group == SCHEDULER or now - vm.created < ORPHAN_AGE))
-        or (PAUSED_LABEL in vm.labels and vm.state is not VMState.DELETING)
-    }
+    """The clusters that are running, starting or paused, as far as this listing can tell."""
+    schedulers = [vm for vm in vms if vm.group == SCHEDULER]
+    listed = {vm.cluster_id for vm in schedulers}
+    kept = {vm.cluster_id for vm in schedulers if vm.state is not VMState.DELETING}
+
+    def shows_life(vm: VM) -> bool:
+        is_young = now - vm.created < ORPHAN_AGE
+        if vm.alive and (vm.group == SCHEDULER or is_young):
+            return True
+        # Labels change a VM at a time, so one is enough. With no scheduler nothing can resume.
+        can_resume = vm.cluster_id in kept or (is_young and vm.cluster_id not in listed)
+        return PAUSED_LABEL in vm.labels and vm.state is not VMState.DELETING and can_resume
+
+    return {vm.cluster_id for vm in vms if shows_life(vm)}
 
 
 def reap(provider: Provider, dry_run: bool, firewalls: bool) -> list[VM | Resource]:
     resources = provider.leftovers(None)
     # VMs second, so that a cluster which starts between the two listings counts as live.
-    vms = provider.list_vms(None)
+    vms, now = provider.list_vms(None), time.time()
+    records, listed = list(store.records()), {vm.cluster_id for vm in vms}
+    held = {record.cluster.id for record in records if record.holder and not record.has_ended}
     # One that this computer is starting may have its firewall and no VM yet.
-    records = list(store.records())
-    starting = {r.cluster.id for r in records if r.holder and not r.has_ended}
-    starting -= {vm.cluster_id for vm in vms}
+    starting = held - listed
     # After a teardown that could not finish, the scheduler's VM may well be running.
     closed = {record.cluster.id for record in records if record.ended}
-    live = (live_clusters(vms, time.time()) - closed) | starting
+    live = (live_clusters(vms, now) - closed) | starting
+    past_starting = {record.cluster.id for record in records} - held
+
+    def may_await_a_vm(resource: Resource) -> bool:
+        if resource.created is None or resource.cluster_id in past_starting:
+            return False
+        if resource.prepared:  # a listed VM may be a failed try, with another zone to come
+            return now - resource.created < PREPARED_AGE
+        return now - resource.created < ORPHAN_AGE and resource.cluster_id not in listed
+
+    # One young firewall or role also vouches for those of its cluster whose age is unknown.
+    young = [each for each in resources if each.cluster_id and may_await_a_vm(each)]
+    preparing = {each.cluster_id for each in young if each.prepared}
+
+    def is_spared(resource: Resource) -> bool:
+        if resource.cluster_id is None:
+            # Age says nothing of who needs a shared rule, so a start makes a lost one again.
+            return not firewalls or bool(starting)
+        vouched_for = resource.prepared and resource.cluster_id in preparing
+        return resource.cluster_id in live or vouched_for or resource in young
+
     found: list[VM | Resource] = [
         *(vm for vm in vms if vm.cluster_id not in live and vm.state is not VMState.DELETING),
-        *(each for each in resources if each.cluster_id and each.cluster_id not in live),
-        *(each for each in resources if not each.cluster_id and firewalls and not starting),
+        *(each for each in resources if not is_spared(each)),
     ]
     if not dry_run:
         teardown.remove_all(provider, found, _TIMEOUT)

@@ -1,5 +1,7 @@
 import contextlib
 import dataclasses
+import time
+from types import SimpleNamespace
 
 import botocore.exceptions
 import pytest
@@ -13,6 +15,12 @@ from tests.clouds.web import Server
 
 READ = "AmazonS3ReadOnlyAccess"
 IAM_LISTS = ("ListRoles", "ListInstanceProfiles")
+
+
+@pytest.fixture
+def a_day_later(monkeypatch):
+    """For reap(), which spares what is young."""
+    monkeypatch.setattr(reaper, "time", SimpleNamespace(time=lambda: time.time() + 86400))
 
 
 @pytest.fixture
@@ -60,7 +68,7 @@ def test_an_unknown_policy_is_refused_before_anything_is_made(cloud):
     assert cloud.count("CreateRole") == cloud.count("CreateSecurityGroup") == 0
 
 
-def test_a_plain_cluster_never_calls_iam_and_a_reap_does_without_it(cloud):
+def test_a_plain_cluster_never_calls_iam_and_a_reap_does_without_it(cloud, a_day_later):
     driver = Driver()
     teardown.sweep(driver.provider, driver.cluster.id, driver.launch(), timeout=10)
     assert not any(map(cloud.count, IAM_LISTS))
@@ -70,7 +78,9 @@ def test_a_plain_cluster_never_calls_iam_and_a_reap_does_without_it(cloud):
     assert [each.id for each in reaper.reap(driver.provider, False, False)] == [disk.id]
 
 
-def test_a_role_that_may_not_be_deleted_fails_its_makers_close_but_no_reap(cloud, caplog):
+def test_a_role_that_may_not_be_deleted_fails_its_makers_close_but_no_reap(
+    cloud, caplog, a_day_later
+):
     maker = Driver(iam_policies=READ)
     maker.prepare()
     cloud.denied.add("iam:DeleteRole")
@@ -80,12 +90,12 @@ def test_a_role_that_may_not_be_deleted_fails_its_makers_close_but_no_reap(cloud
         maker.provider.remove(*maker.leftovers())
 
 
-def test_a_reap_takes_the_roles_of_ended_clusters_in_its_own_region_only(cloud, sdk):
+def test_a_reap_takes_the_roles_of_ended_clusters_in_its_own_region_only(cloud, sdk, a_day_later):
     cloud.page_size = 1
     elsewhere = "dask-vm-0123456789-tasks"
     sdk("iam").create_instance_profile(InstanceProfileName=elsewhere, Path="/dask-vm/eu-west-1/")
     live = Driver(iam_policies=READ)
-    live.launch()
+    live.launch(group=SCHEDULER)
     Driver(iam_policies=READ, detached=True).prepare()
 
     assert len(reaper.reap(Driver().provider, False, False)) == 2
@@ -160,3 +170,15 @@ def test_a_vm_with_no_role_does_not_fall_back_on_keys_in_its_environment(cloud, 
     cloud.scheduler_vm.profile = None
     with pytest.raises(errors.CredentialsError, match="no identity"):
         controller.list()
+
+
+def test_a_group_with_no_creation_time_is_reaped_unless_a_young_role_vouches_for_it(cloud):
+    plain, with_role = Driver(security=False), Driver(security=False, iam_policies=READ)
+    plain.prepare()
+    with_role.prepare()
+    for group in cloud.network.groups.values():
+        group.tags.pop("dask-vm-created", None)
+    taken = reaper.reap(Driver().provider, False, False)
+    assert [(each.kind, each.cluster_id) for each in taken] == [
+        ("security group", plain.cluster.id)
+    ]

@@ -95,6 +95,7 @@ class Volume:
     instance: Instance | None = None
     goes_with_instance: bool = False
     id: str = field(default_factory=lambda: new_id("vol"))
+    created: float = field(default_factory=time.time)
 
     @property
     def state(self):
@@ -106,6 +107,7 @@ class Volume:
         attached = [{"InstanceId": self.instance.id}] if self.state == "in-use" else []
         return {
             "VolumeId": self.id,
+            "CreateTime": self.created,
             "AvailabilityZone": self.zone,
             "Size": self.size,
             "VolumeType": self.type,
@@ -122,6 +124,7 @@ class SpotRequest:
     persistent: bool = False
     cancelled: bool = False
     id: str = field(default_factory=lambda: new_id("sir"))
+    created: float = field(default_factory=time.time)
 
     @property
     def state(self):
@@ -134,6 +137,7 @@ class SpotRequest:
     def describe(self):
         return {
             "SpotInstanceRequestId": self.id,
+            "CreateTime": self.created,
             "State": self.state,
             "Type": "persistent" if self.persistent else "one-time",
             "InstanceId": self.instance and self.instance.id,

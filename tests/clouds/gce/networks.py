@@ -86,6 +86,7 @@ class Networks:
             "description": "",
             **{key: value for key, value in fields.items() if value != []},
             "name": name,
+            "creationTimestamp": listing.timestamp(time.time()),
             "network": f"{LINK}{base}/networks/{network}",
             "selfLink": LINK + path,
         }

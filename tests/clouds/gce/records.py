@@ -90,6 +90,7 @@ class Disk:
     fields: dict
     instance: Instance | None = None
     auto_delete: bool = False
+    created: float = field(default_factory=time.time)
 
     @property
     def attached(self):
@@ -106,6 +107,7 @@ class Disk:
             "kind": "compute#disk",
             "name": name,
             "status": "READY",
+            "creationTimestamp": listing.timestamp(self.created),
             "zone": LINK + zone,
             "type": f"{LINK}{zone}/diskTypes/{self.fields['type']}",
             "selfLink": LINK + self.path,
