@@ -95,7 +95,8 @@ def test_a_reap_takes_the_roles_of_ended_clusters_in_its_own_region_only(cloud, 
     elsewhere = "dask-vm-0123456789-tasks"
     sdk("iam").create_instance_profile(InstanceProfileName=elsewhere, Path="/dask-vm/eu-west-1/")
     live = Driver(iam_policies=READ)
-    live.launch(group=SCHEDULER)
+    live.group = Group(SCHEDULER, live.group.shape)
+    live.launch()
     Driver(iam_policies=READ, detached=True).prepare()
 
     assert len(reaper.reap(Driver().provider, False, False)) == 2
