@@ -14,8 +14,8 @@ from packaging.utils import canonicalize_name
 
 from dask_vmprovider._support.files import read_text
 from dask_vmprovider.environment.client import Client
+from dask_vmprovider.environment.conda_solver import NoSolution, Record, solve
 from dask_vmprovider.environment.indexes import is_remote
-from dask_vmprovider.environment.micromamba import NoSolution, Record, solve
 from dask_vmprovider.environment.selection import DASK
 from dask_vmprovider.environment.sources import listed
 from dask_vmprovider.environment.target import Target

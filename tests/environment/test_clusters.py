@@ -9,7 +9,7 @@ import pytest
 from distributed import Client
 
 from dask_vmprovider import EC2Cluster, LocalVMCluster
-from dask_vmprovider.environment.micromamba import micromamba
+from dask_vmprovider.environment.conda_solver import micromamba
 from dask_vmprovider.errors import IndexUnreachableError, InstallError
 from tests.environment.kit import make_wheel, write
 

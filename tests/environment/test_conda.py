@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from dask_vmprovider.environment.micromamba import micromamba
+from dask_vmprovider.environment.conda_solver import micromamba
 from dask_vmprovider.environment.plan import make_plan
 from dask_vmprovider.errors import PackageError
 from tests.environment.kit import HERE, Machine, load, write
