@@ -180,14 +180,11 @@ def _solve_dropping(
             records = solve(target, list(specs.values()), channels)
             break
         except NoSolution as error:
-            # The top of micromamba's tree has a line for each request that it cannot meet.
-            trees = re.findall(r"(?m)^ {0,4}[├└]─ ([\w.-]+) (.*(?:\n {0,4}[│ ]  .*)*)", error.said)
+            blamed = specs.keys() & set(re.findall(r"[\w.-]+", error.said))
             absent = [
                 name
-                for name, why in dict(trees).items()
-                if name in specs
-                and _pypi_name(name) not in DASK
-                and re.search(r"^.*does not exist \(perhaps a typo|\b__(osx|win)\b", why)
+                for name in sorted(blamed)
+                if _pypi_name(name) not in DASK and _is_absent(target, specs[name], channels)
             ]
             if not absent:
                 raise
@@ -203,3 +200,13 @@ def _solve_dropping(
     ]:
         notes.append(f"{target} lacks this computer's version, so it gets {listed(sorted(moved))}.")
     return records
+
+
+def _is_absent(target: Target, spec: str, channels: list[str]) -> bool:
+    """Whether the platform has no such package, whatever else is asked for."""
+    try:
+        solve(target, [spec], channels)
+    except NoSolution as error:
+        missing = f"No candidates were found for {_name_in(spec)} " in error.said
+        return missing or bool(re.search(r"\b__(osx|win)\b", error.said))
+    return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -58,7 +57,9 @@ class Target:
 
     @property
     def conda_subdir(self) -> str:
-        return conda_subdir(self.markers["platform_system"], self.markers["platform_machine"])
+        system, machine = self.markers["platform_system"], self.markers["platform_machine"].lower()
+        family = {"Darwin": "osx", "Windows": "win"}.get(system, "linux")
+        return f"{family}-{'64' if machine in ('x86_64', 'amd64') else machine}"
 
     def runs(self, tags: Iterable[str]) -> bool:
         """Whether a wheel with these tags suits the platform."""
@@ -68,10 +69,3 @@ class Target:
             or (name.startswith(("linux", "manylinux")) and name.endswith(self.architecture))
             for name in platforms
         )
-
-
-def conda_subdir(system: str = "", machine: str = "") -> str:
-    """Conda's name for a platform, by default this computer's."""
-    system, machine = system or platform.system(), (machine or platform.machine()).lower()
-    family = {"Darwin": "osx", "Windows": "win"}.get(system, "linux")
-    return f"{family}-{'64' if machine in ('x86_64', 'amd64') else machine}"

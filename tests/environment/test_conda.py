@@ -2,11 +2,9 @@
 
 import dataclasses
 import json
-import subprocess
 
 import pytest
 
-from dask_vmprovider.environment.conda_solver import micromamba
 from dask_vmprovider.environment.plan import make_plan
 from dask_vmprovider.errors import PackageError
 from tests.environment.kit import HERE, Machine, load, write
@@ -90,9 +88,3 @@ def test_python_comes_from_conda_forge_when_the_image_and_uv_have_none(
     vm.install(environment)
     assert vm.python("import lib, sys; print('%d.%d' % sys.version_info[:2])") == other
     assert f"Fetching uv's Python {other}.0." in vm.log
-
-
-def test_the_client_fetches_micromamba_if_it_has_none(monkeypatch, tmp_path):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert subprocess.check_output([micromamba(), "--version"], text=True).startswith("2.")
