@@ -8,9 +8,9 @@ import os
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from dask_vmprovider.aws.credentials import Keys
 from dask_vmprovider.aws.failures import code_of, login_hint, translate
 from dask_vmprovider.aws.metadata import RoleCredentials
 from dask_vmprovider.aws.options import EC2Options, region_of
@@ -53,14 +53,6 @@ def attempts(seconds: float) -> Iterator[bool]:
         if left <= 0:
             return
         time.sleep(min(pause, left))
-
-
-@dataclass(frozen=True)
-class Keys:
-    access_key: str = field(repr=False)
-    secret_key: str = field(repr=False)
-    token: str | None = field(repr=False)
-    expires: float | None
 
 
 @functools.cache

@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
-from dask_vmprovider.aws.api import Api, Keys
 from dask_vmprovider.provider import TaskCredentials
-from dask_vmprovider.retry import retrying
 
 SECONDS = 3600
 
 
-def for_tasks(api: Api) -> TaskCredentials:
-    keys = retrying(api.keys)
+@dataclass(frozen=True)
+class Keys:
+    access_key: str = field(repr=False)
+    secret_key: str = field(repr=False)
+    token: str | None = field(repr=False)
+    expires: float | None
+
+
+def for_tasks(keys: Keys, call: Callable[..., Any]) -> TaskCredentials:
+    """A long-lived key is first exchanged for a session, by way of ``call``."""
     if not keys.token:
-        issued = api.call("get_session_token", "sts", DurationSeconds=SECONDS)["Credentials"]
+        issued = call("get_session_token", "sts", DurationSeconds=SECONDS)["Credentials"]
         keys = Keys(
             issued["AccessKeyId"],
             issued["SecretAccessKey"],

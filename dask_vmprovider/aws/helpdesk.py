@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from dask_vmprovider.abilities import Finding
@@ -22,9 +21,6 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, ClusterIdentity, Offering, Shape
 
-if TYPE_CHECKING:
-    from dask_vmprovider.aws.provider import EC2Provider
-
 SSH_PORT = 22
 _CONSOLES = {
     "aws": "console.aws.amazon.com",
@@ -34,9 +30,15 @@ _CONSOLES = {
 
 
 class Doctor:
-    def __init__(self, provider: EC2Provider, api: Api, surroundings: Surroundings) -> None:
-        self._provider = provider
-        self._options = provider.options
+    def __init__(
+        self,
+        api: Api,
+        options: EC2Options,
+        surroundings: Surroundings,
+        candidates: Callable[[Shape], list[Offering]],
+    ) -> None:
+        self._options = options
+        self._candidates = candidates
         self._api = api
         self._surroundings = surroundings
         self._chosen: list[Offering] = []
@@ -71,9 +73,9 @@ class Doctor:
         return f"{self._chosen[1]} is sold, and boots {image.id}."
 
     def _example(self, shape: Shape) -> Offering:
+        fitting = self._candidates(shape)
         if shape.machine_types:
-            return self._provider.offerings(shape)[0]
-        fitting = self._provider.fitting(shape)
+            return fitting[0]
         if not fitting:
             raise MachineTypeError("No machine type here is that large.", "Ask for less.")
         return min(fitting, key=lambda each: (each.gpus, each.cpus, each.memory))

@@ -87,7 +87,9 @@ class EC2Provider:
         return usable
 
     def fitting(self, shape: Shape) -> list[Offering]:
-        """The part of the catalogue that meets the shape."""
+        """The shape's named machine types, or else the part of the catalogue that meets it."""
+        if shape.machine_types:
+            return self.offerings(shape)
         return [each for each in self.catalogue(shape) if self._machines.meets(each, shape)]
 
     def prepare(self, cluster: ClusterIdentity, offerings: Sequence[Offering]) -> None:
@@ -128,7 +130,7 @@ class EC2Provider:
         return ""
 
     def task_credentials(self) -> TaskCredentials:
-        return credentials.for_tasks(self._api)
+        return credentials.for_tasks(retrying(self._api.keys), self._api.call)
 
     def prices(self, offerings: Sequence[Offering], shape: Shape) -> dict[Offering, Price]:
         # The disk follows from the image, and that from these two.
@@ -155,7 +157,9 @@ class EC2Provider:
         pausing.relabel(self._api, vms, labels)
 
     def diagnose(self) -> list[Finding]:
-        return list(helpdesk.Doctor(self, self._api, self._surroundings).findings())
+        return list(
+            helpdesk.Doctor(self._api, self.options, self._surroundings, self.fitting).findings()
+        )
 
     def console_url(self, cluster_id: str) -> str:
         return helpdesk.console_url(self._api.region, cluster_id)
@@ -168,7 +172,7 @@ class EC2Provider:
 
     def check_control(self, cluster: ClusterIdentity, group: Group, offering: Offering) -> None:
         request = rights.sample(cluster, group, offering)
-        rights.check_control(self._api, self.options, self._surroundings, request)
+        rights.check_control(self._api, self.options, lambda: self._surroundings.arguments(request))
 
     def _check_disks(self, offerings: Sequence[Offering], shape: Shape) -> None:
         """``prepare`` is not told the shape, and a launch is too late."""

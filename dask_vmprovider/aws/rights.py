@@ -10,7 +10,6 @@ from dask_vmprovider.aws import metadata
 from dask_vmprovider.aws.api import Api, Description
 from dask_vmprovider.aws.failures import code_of
 from dask_vmprovider.aws.options import EC2Options
-from dask_vmprovider.aws.surroundings import Surroundings
 from dask_vmprovider.errors import PermissionDeniedError, VMProviderError
 from dask_vmprovider.model import ClusterIdentity, Group, LaunchRequest, Offering
 from dask_vmprovider.retry import retrying
@@ -53,11 +52,11 @@ def sample(cluster: ClusterIdentity, group: Group, offering: Offering) -> Launch
 
 
 def check_control(
-    api: Api, options: EC2Options, surroundings: Surroundings, request: LaunchRequest
+    api: Api, options: EC2Options, launch_arguments: Callable[[], Description]
 ) -> None:
     trial = Trial(api)
     trial.reads(options)
-    trial.dry_run("run_instances", lambda: surroundings.arguments(request))
+    trial.dry_run("run_instances", launch_arguments)
     if api.on_vm:
         # A policy may go by tags, so the question needs a VM that has the cluster's.
         this = retrying(lambda: metadata.read("meta-data/instance-id"))

@@ -10,21 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from dask_vmprovider.environment.model import Environment as Environment
+
 if TYPE_CHECKING:
     from dask_vmprovider.model import Architecture
     from dask_vmprovider.options.environment import EnvironmentOptions
-
-
-@dataclass(frozen=True)
-class Environment:
-    spec: Mapping[str, Any] = field(repr=False)
-    """JSON for ``agent.install``. It holds credentials, and the hash of every file."""
-    files: Mapping[str, Path] = field(default_factory=dict)
-    """By their names in the bundle. Unchanged sources give the same bytes."""
-    notes: Sequence[str] = ()
-    """What the user should know, a line each."""
-    secrets: Sequence[str] = field(default=(), repr=False)
-    """What to mask in the VMs' logs."""
 
 
 def resolve(

@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 
 from dask_vmprovider._support.files import sha256_of
 from dask_vmprovider.agent.install.indexes import PYPI
-from dask_vmprovider.environment import Environment, conda, indexes, selection, sources
+from dask_vmprovider.environment import conda, indexes, selection, sources
 from dask_vmprovider.environment.client import Client
 from dask_vmprovider.environment.conda_solver import micromamba_sources
+from dask_vmprovider.environment.model import Environment
 from dask_vmprovider.environment.pins import Pins, Wanted
 from dask_vmprovider.environment.programs import secrets_in
 from dask_vmprovider.environment.resolver import Resolver

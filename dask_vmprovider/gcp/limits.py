@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from dask_vmprovider.errors import ConfigurationError, MachineTypeError
-from dask_vmprovider.gcp import families, overrides, permissions, tpu_types
+from dask_vmprovider.gcp import families, overrides, tpu_types
 from dask_vmprovider.gcp.parsers import CLOUD_PLATFORM, PRIVATE_KEY
 from dask_vmprovider.model import Shape
 
@@ -42,7 +42,7 @@ def check_options(options: GCPOptions) -> None:
             "detached=True needs a service_account that may create and delete VMs, with the "
             "cloud-platform scope if instance_scopes is set.",
             "Make one, and pass its address:\n"
-            + permissions.account_commands(options.projectid, "roles/compute.instanceAdmin.v1"),
+            + _account_commands(options.projectid, "roles/compute.instanceAdmin.v1"),
         )
 
 
@@ -115,5 +115,20 @@ def _check_slice(options: GCPOptions, tpu_type: str, shape: Shape) -> None:
             "A TPU slice is billed until it is deleted, even when powered off. To delete itself "
             "if this client dies, it needs a service_account with the cloud-platform scope.",
             "Pass tpu_accept_leak_risk=True to do without, or make one and pass its address:\n"
-            + permissions.account_commands(options.projectid, "roles/tpu.admin"),
+            + _account_commands(options.projectid, "roles/tpu.admin"),
         )
+
+
+def _account_commands(project: str | None, role: str) -> str:
+    """Shell lines that make a service account with this role, which may attach itself to VMs."""
+    project = project or "PROJECT"
+    email = f"dask-vm@{project}.iam.gserviceaccount.com"
+    member = f"--member serviceAccount:{email}"
+    return (
+        "gcloud services enable cloudresourcemanager.googleapis.com iam.googleapis.com "
+        f"--project {project}\n"
+        f"gcloud iam service-accounts create dask-vm --project {project}\n"
+        f"gcloud projects add-iam-policy-binding {project} {member} --role {role}\n"
+        f"gcloud iam service-accounts add-iam-policy-binding {email} {member} "
+        "--role roles/iam.serviceAccountUser"
+    )

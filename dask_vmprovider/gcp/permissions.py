@@ -76,18 +76,3 @@ CALLS: dict[str, dict[str, tuple[str, ...]]] = {
 
 def needed_for(*purposes: str) -> set[str]:
     return {name for each in purposes for needed in CALLS[each].values() for name in needed}
-
-
-def account_commands(project: str | None, role: str) -> str:
-    """Shell lines that make a service account with this role, which may attach itself to VMs."""
-    project = project or "PROJECT"
-    email = f"dask-vm@{project}.iam.gserviceaccount.com"
-    member = f"--member serviceAccount:{email}"
-    return (
-        "gcloud services enable cloudresourcemanager.googleapis.com iam.googleapis.com "
-        f"--project {project}\n"
-        f"gcloud iam service-accounts create dask-vm --project {project}\n"
-        f"gcloud projects add-iam-policy-binding {project} {member} --role {role}\n"
-        f"gcloud iam service-accounts add-iam-policy-binding {email} {member} "
-        "--role roles/iam.serviceAccountUser"
-    )

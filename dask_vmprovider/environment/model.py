@@ -1,0 +1,20 @@
+"""What resolving an environment gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Environment:
+    spec: Mapping[str, Any] = field(repr=False)
+    """JSON for ``agent.install``. It holds credentials, and the hash of every file."""
+    files: Mapping[str, Path] = field(default_factory=dict)
+    """By their names in the bundle. Unchanged sources give the same bytes."""
+    notes: Sequence[str] = ()
+    """What the user should know, a line each."""
+    secrets: Sequence[str] = field(default=(), repr=False)
+    """What to mask in the VMs' logs."""
