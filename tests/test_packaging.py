@@ -56,7 +56,7 @@ def test_an_installed_copy_runs_the_demo_and_the_command_line(kind, tmp_path):
 
 def test_what_runs_on_a_vm_is_python_3_8_syntax():
     paths = [*(ROOT / "dask_vmprovider/agent").rglob("*.py"), ROOT / "cloud-init/stub.py"]
-    paths.append(ROOT / "dask_vmprovider/gcp/release.py")
+    paths.append(ROOT / "dask_vmprovider/gcp/tpu/release.py")
     for path in paths:
         ast.parse(path.read_text(encoding="utf-8"), str(path), feature_version=(3, 8))
     assert len(paths) > 20

@@ -10,9 +10,8 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from dask_vmprovider.aws.credentials import Keys
-from dask_vmprovider.aws.failures import code_of, login_hint, translate
-from dask_vmprovider.aws.metadata import RoleCredentials
+from dask_vmprovider.aws.auth import Keys, RoleCredentials
+from dask_vmprovider.aws.errors import code_of, login_hint, translate
 from dask_vmprovider.aws.options import EC2Options, region_of
 from dask_vmprovider.errors import (
     ConfigurationError,

@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 
 from dask_vmprovider.aws.api import Api, Description, filters
-from dask_vmprovider.aws.machines import ARCHITECTURES
+from dask_vmprovider.aws.catalog import ARCHITECTURES
 from dask_vmprovider.aws.names import is_id
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.aws.template import Templates

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dask_vmprovider.aws import instances, quotas
+from dask_vmprovider.aws import compute, diagnostics
 from dask_vmprovider.aws.api import CONSISTENCY_SECONDS, Api, Description, attempts
-from dask_vmprovider.aws.failures import code_of
-from dask_vmprovider.aws.groups import NOT_FOUND
+from dask_vmprovider.aws.errors import code_of
+from dask_vmprovider.aws.firewall import NOT_FOUND
+from dask_vmprovider.aws.lookups import Surroundings
 from dask_vmprovider.aws.options import EC2Options
-from dask_vmprovider.aws.surroundings import Surroundings
 from dask_vmprovider.errors import CapacityError, QuotaError, TransientError, VMProviderError
 from dask_vmprovider.model import LaunchRequest
 from dask_vmprovider.provider import Launched
@@ -26,9 +26,9 @@ class Launcher:
         self._surroundings = surroundings
 
     def launch(self, request: LaunchRequest) -> Launched:
-        labels = {**request.labels, instances.FIRST_TAG: str(request.first)}
+        labels = {**request.labels, compute.FIRST_TAG: str(request.first)}
         batch = sorted(self._run_when_ready(request), key=lambda each: each["AmiLaunchIndex"])
-        vms = [instances.as_vm(each, labels) for each in batch]
+        vms = [compute.as_vm(each, labels) for each in batch]
         if len(vms) >= request.count:
             return Launched(vms)
         # EC2 does not say why. If it is a quota, the next launch will.
@@ -72,7 +72,7 @@ class Launcher:
         except QuotaError as error:
             if code_of(error) == "MaxSpotInstanceCountExceeded":
                 # Unlike the on-demand one, this reply does not give the limit.
-                limit = quotas.vcpu_limit(self._api, request.offering.machine_type, spot=True)
+                limit = diagnostics.vcpu_limit(self._api, request.offering.machine_type, spot=True)
                 if limit is not None:
                     cause = f"{error.cause} Its limit is {limit} vCPUs."
                     raise QuotaError(cause, error.remedy) from error.__cause__
@@ -95,7 +95,7 @@ class Launcher:
             "EC2 has launched this batch before, but does not list it.", "Try again."
         )
         try:
-            found = instances.describe(self._api, {"client-token": [request.token]})
+            found = compute.describe(self._api, {"client-token": [request.token]})
         except VMProviderError as error:
             raise unknown from error
         if not found:

@@ -7,11 +7,11 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from dask_vmprovider.aws import instances
+from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import Api, Description, filters, tags_of
-from dask_vmprovider.aws.failures import IN_USE, code_of
-from dask_vmprovider.aws.groups import Groups, creation_time
-from dask_vmprovider.aws.roles import ROLE, Roles, removal_lines
+from dask_vmprovider.aws.errors import IN_USE, code_of
+from dask_vmprovider.aws.firewall import Groups, creation_time
+from dask_vmprovider.aws.iam import ROLE, Roles, removal_lines
 from dask_vmprovider.errors import PermissionDeniedError, TransientError, VMProviderError
 from dask_vmprovider.firewall import NAME_PREFIX
 from dask_vmprovider.model import CLUSTER_LABEL, FORMAT_LABEL, VM, Resource
@@ -36,7 +36,7 @@ class Leftovers:
         self._forbidden: set[str] = set()
 
     def find(self, cluster_id: str | None) -> list[Resource]:
-        mark = instances.marked(cluster_id)
+        mark = compute.marked(cluster_id)
         requests = self._if_permitted(
             "describe_spot_instance_requests",
             "SpotInstanceRequests",
@@ -86,9 +86,9 @@ class Leftovers:
         others = [each for each in things if isinstance(each, Resource)]
         steps = ["terminate-instances", *(["wait instance-terminated"] if others else [])]
         lines = [
-            f"{aws} ec2 {step} --instance-ids {shlex.join(vms[start : start + instances.BATCH])}"
+            f"{aws} ec2 {step} --instance-ids {shlex.join(vms[start : start + compute.BATCH])}"
             for step in steps
-            for start in range(0, len(vms), instances.BATCH)
+            for start in range(0, len(vms), compute.BATCH)
         ]
         for each in others:
             if each.kind == ROLE:
@@ -110,7 +110,7 @@ class Leftovers:
             return []
 
     def _security_groups(self, cluster_id: str | None) -> list[Resource]:
-        mark = instances.marked(cluster_id) if cluster_id else {"tag-key": [FORMAT_LABEL]}
+        mark = compute.marked(cluster_id) if cluster_id else {"tag-key": [FORMAT_LABEL]}
         wanted = filters(mark | {"group-name": [NAME_PREFIX + "*"]})
         listed = self._api.pages("describe_security_groups", "SecurityGroups", Filters=wanted)
         for group in listed:
@@ -134,7 +134,7 @@ class Leftovers:
         if not groups:
             return set()
         wanted = {"instance.group-id": groups, "instance-state-name": _NOT_TERMINATED}
-        users = instances.describe(self._api, wanted)
+        users = compute.describe(self._api, wanted)
         return {group["GroupId"] for each in users for group in each.get("SecurityGroups", [])}
 
 

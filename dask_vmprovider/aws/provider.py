@@ -7,15 +7,15 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from dask_vmprovider.abilities import Finding
-from dask_vmprovider.aws import credentials, helpdesk, instances, pausing, rights
+from dask_vmprovider.aws import auth, compute, diagnostics, iam
 from dask_vmprovider.aws.api import Api
+from dask_vmprovider.aws.catalog import Machines
 from dask_vmprovider.aws.images import DEFAULT_DISK_GB
 from dask_vmprovider.aws.launcher import Launcher
 from dask_vmprovider.aws.leftovers import Leftovers
-from dask_vmprovider.aws.machines import Machines
+from dask_vmprovider.aws.lookups import Surroundings
 from dask_vmprovider.aws.options import EC2Options, check_spot_price
 from dask_vmprovider.aws.prices import Prices
-from dask_vmprovider.aws.surroundings import Surroundings
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import (
     SCHEDULER,
@@ -63,7 +63,7 @@ class EC2Provider:
             location={"region": region, **named},
             guest={"kind": "ec2", "region": region},
             identity_hint=hint,
-            firewall_hint=helpdesk.firewall_hint(options),
+            firewall_hint=diagnostics.firewall_hint(options),
         )
 
     def offerings(self, shape: Shape) -> list[Offering]:
@@ -99,12 +99,12 @@ class EC2Provider:
         return self._launcher.launch(request)
 
     def list_vms(self, cluster_id: str | None) -> list[VM]:
-        found = instances.describe(self._api, instances.marked(cluster_id))
+        found = compute.describe(self._api, compute.marked(cluster_id))
         self._surroundings.roles.notice(found)
-        return [instances.as_vm(each) for each in found]
+        return [compute.as_vm(each) for each in found]
 
     def delete(self, vms: Sequence[VM]) -> None:
-        instances.terminate(self._api, vms)
+        compute.terminate(self._api, vms)
 
     def leftovers(self, cluster_id: str | None) -> list[Resource]:
         return self._leftovers.find(cluster_id)
@@ -130,7 +130,7 @@ class EC2Provider:
         return ""
 
     def task_credentials(self) -> TaskCredentials:
-        return credentials.for_tasks(retrying(self._api.keys), self._api.call)
+        return auth.for_tasks(retrying(self._api.keys), self._api.call)
 
     def prices(self, offerings: Sequence[Offering], shape: Shape) -> dict[Offering, Price]:
         # The disk follows from the image, and that from these two.
@@ -148,31 +148,31 @@ class EC2Provider:
             return shape.disk_size or DEFAULT_DISK_GB
 
     def stop(self, vms: Sequence[VM]) -> None:
-        pausing.stop(self._api, vms)
+        compute.stop(self._api, vms)
 
     def start(self, vms: Sequence[VM]) -> None:
-        pausing.start(self._api, vms)
+        compute.start(self._api, vms)
 
     def relabel(self, vms: Sequence[VM], labels: Mapping[str, str | None]) -> None:
-        pausing.relabel(self._api, vms, labels)
+        compute.relabel(self._api, vms, labels)
 
     def diagnose(self) -> list[Finding]:
         return list(
-            helpdesk.Doctor(self._api, self.options, self._surroundings, self.fitting).findings()
+            diagnostics.Doctor(self._api, self.options, self._surroundings, self.fitting).findings()
         )
 
     def console_url(self, cluster_id: str) -> str:
-        return helpdesk.console_url(self._api.region, cluster_id)
+        return diagnostics.console_url(self._api.region, cluster_id)
 
     def ssh_command(self, vm: VM) -> list[str]:
-        return helpdesk.ssh_command(self._api, self.options, vm)
+        return diagnostics.ssh_command(self._api, self.options, vm)
 
     def use_vm_identity(self) -> None:
         self._api.use_vm_identity()
 
     def check_control(self, cluster: ClusterIdentity, group: Group, offering: Offering) -> None:
-        request = rights.sample(cluster, group, offering)
-        rights.check_control(self._api, self.options, lambda: self._surroundings.arguments(request))
+        request = iam.sample_request(cluster, group, offering)
+        iam.check_control(self._api, self.options, lambda: self._surroundings.arguments(request))
 
     def _check_disks(self, offerings: Sequence[Offering], shape: Shape) -> None:
         """``prepare`` is not told the shape, and a launch is too late."""

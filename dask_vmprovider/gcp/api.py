@@ -20,8 +20,9 @@ from dask_vmprovider.errors import (
     TransientError,
     VMProviderError,
 )
-from dask_vmprovider.gcp import failures, gcloud, names, statuses
-from dask_vmprovider.gcp.credentials import LOG_IN, Login
+from dask_vmprovider.gcp import names
+from dask_vmprovider.gcp.auth import LOG_IN, Login, gcloud_setting
+from dask_vmprovider.gcp.errors import from_operation, from_reply, from_status_reply
 from dask_vmprovider.retry import pauses, retrying
 
 Json = dict[str, Any]
@@ -79,7 +80,7 @@ class Api:
 
     def endpoint(self, service: str = "compute") -> str:
         if service not in self._endpoints:
-            chosen = gcloud.setting("api_endpoint_overrides", service)
+            chosen = gcloud_setting("api_endpoint_overrides", service)
             self._endpoints[service] = (chosen or _default_endpoint(service)).rstrip("/") + "/"
         return self._endpoints[service]
 
@@ -184,7 +185,7 @@ class Api:
             raise error
 
     def failure(self, operation: Json) -> VMProviderError | None:
-        return failures.from_operation(operation, self.project)
+        return from_operation(operation, self.project)
 
     def fresh_token(self) -> tuple[str, float]:
         """An access token, and when it expires."""
@@ -242,8 +243,8 @@ class Api:
 
     def _refusal(self, error: Any, service: str = "compute") -> VMProviderError:
         if service != "compute":
-            return statuses.from_reply(service, error.resp.status, error.content, self.project)
-        return failures.from_reply(error.resp.status, error.content, self.project)
+            return from_status_reply(service, error.resp.status, error.content, self.project)
+        return from_reply(error.resp.status, error.content, self.project)
 
     @contextlib.contextmanager
     def _translating(self, service: str = "compute") -> Iterator[None]:

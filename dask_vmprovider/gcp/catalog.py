@@ -8,9 +8,10 @@ from dataclasses import replace
 
 from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.errors import ConfigurationError, MachineTypeError, VMProviderError
-from dask_vmprovider.gcp import families, gcloud, gpus, names
+from dask_vmprovider.gcp import families, gpus, names
 from dask_vmprovider.gcp.api import Api, Json
-from dask_vmprovider.gcp.failures import NotFoundError
+from dask_vmprovider.gcp.auth import gcloud_setting
+from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.model import Offering, Shape
 
@@ -22,7 +23,7 @@ def places(options: GCPOptions) -> tuple[str, ...]:
     """The permitted zones, or one region."""
     if options.zone:
         return options.zone
-    usual = gcloud.setting("compute", "zone") or gcloud.setting("compute", "region")
+    usual = gcloud_setting("compute", "zone") or gcloud_setting("compute", "region")
     usual = names.last(usual or DEFAULT_REGION)
     if options.subnet_region and options.subnet_region != names.region_of(usual):
         return (options.subnet_region,)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dask_vmprovider.errors import ImageError
 from dask_vmprovider.gcp import families, names
 from dask_vmprovider.gcp.api import Api, Json
-from dask_vmprovider.gcp.failures import NotFoundError
+from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.model import Offering, Shape
 
 DEFAULT_DISK_GB = 50

@@ -17,7 +17,7 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import Api, Json
-from dask_vmprovider.gcp.inventory import Inventory, vm_id
+from dask_vmprovider.gcp.compute import Inventory, vm_id
 from dask_vmprovider.model import VM, LaunchRequest, VMState
 from dask_vmprovider.provider import Launched
 from dask_vmprovider.retry import pauses, retrying

@@ -9,13 +9,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dask_vmprovider.errors import ConfigurationError, TransientError
-from dask_vmprovider.gcp import names, tpu_types
+from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import creation_time
-from dask_vmprovider.gcp.failures import NotFoundError
-from dask_vmprovider.gcp.inventory import label_filter
-from dask_vmprovider.gcp.project import Project
-from dask_vmprovider.gcp.rules import Rule
-from dask_vmprovider.gcp.tpu_inventory import REQUESTS
+from dask_vmprovider.gcp.compute import label_filter
+from dask_vmprovider.gcp.errors import NotFoundError
+from dask_vmprovider.gcp.firewall import Rule
+from dask_vmprovider.gcp.lookups import Project
+from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
+from dask_vmprovider.gcp.tpu.compute import REQUESTS
 from dask_vmprovider.model import CLUSTER_LABEL, VM, Resource, VMState
 
 DISK = "disk"
@@ -72,7 +73,7 @@ def removal_command(project: Project, things: Sequence[VM | Resource]) -> str:
     for thing in sorted(things, key=lambda thing: not isinstance(thing, VM)):
         if isinstance(thing, Resource):
             groups["disks" if thing.kind == DISK else "firewall-rules", thing.zone].append(thing.id)
-        elif tpu_types.is_slice(thing.machine_type):
+        elif tpu_catalog.is_slice(thing.machine_type):
             is_request = f"/{REQUESTS}/" in thing.id
             verb = ["queued-resources", "delete", "--force"] if is_request else ["tpu-vm", "delete"]
             commands.append(

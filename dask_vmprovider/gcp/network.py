@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dask_vmprovider.errors import NetworkError
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import Api
-from dask_vmprovider.gcp.failures import NotFoundError
+from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.options import GCPOptions
 
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 
 from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.errors import VMProviderError
-from dask_vmprovider.gcp import families, gpus, names, tpu_types
+from dask_vmprovider.gcp import families, gpus, names
 from dask_vmprovider.gcp.api import Api, Json
+from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import Offering
 
 logger = logging.getLogger(__name__)
@@ -125,8 +126,8 @@ def _rate(sku: Json, item: str) -> float | None:
 def _parts(offering: Offering) -> dict[str, float]:
     """How much of each item a claim is billed for. A TPU chip's price includes its host."""
     name, family = offering.machine_type, families.family(offering.machine_type)
-    if tpu_types.is_slice(name):
-        return {f"tpu {_TPUS.get(family)}": tpu_types.describe(name).chips}
+    if tpu_catalog.is_slice(name):
+        return {f"tpu {_TPUS.get(family)}": tpu_catalog.describe(name).chips}
     if families.has_tpus(name):
         chips = re.search(r"-(\d+)t$", name)
         return {f"tpu {_TPUS.get(family)}": int(chips[1])} if chips else {}

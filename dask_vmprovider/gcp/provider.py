@@ -10,13 +10,15 @@ from dataclasses import replace
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.errors import ConfigurationError, PermissionDeniedError, VMProviderError
 from dask_vmprovider.firewall import Firewall
-from dask_vmprovider.gcp import access, body, families, helpdesk, leftovers, names, power, rules
-from dask_vmprovider.gcp.credentials import log_in, log_in_as_vm
+from dask_vmprovider.gcp import compute, diagnostics, families, iam, leftovers, names
+from dask_vmprovider.gcp.auth import log_in, log_in_as_vm
+from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY, network_tags
 from dask_vmprovider.gcp.launch import launch
+from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.options import GCPOptions
-from dask_vmprovider.gcp.project import Project
-from dask_vmprovider.gcp.tpu_launch import launch_slices, node_body
-from dask_vmprovider.gcp.tpu_types import is_slice
+from dask_vmprovider.gcp.request import bulk_insert
+from dask_vmprovider.gcp.tpu.catalog import is_slice
+from dask_vmprovider.gcp.tpu.launch import launch_slices, node_body
 from dask_vmprovider.model import (
     SCHEDULER,
     VM,
@@ -61,7 +63,7 @@ class GCPProvider:
         if self.options.manage_firewall:
             firewall_hint = (
                 "Check allow_ingress_from, and look for a firewall policy or a rule with a "
-                f"priority of {rules.ALLOW_PRIORITY} or less that denies the port: {listing}."
+                f"priority of {ALLOW_PRIORITY} or less that denies the port: {listing}."
             )
         else:
             firewall_hint = (
@@ -107,7 +109,7 @@ class GCPProvider:
         # Free after the first time, and no VM is ever made without its firewall.
         self.prepare(request.cluster, [offering])
         tag = self._tags.get(request.cluster.id)
-        ours = rules.tags(tag, request.group.name) if tag else []
+        ours = network_tags(tag, request.group.name) if tag else []
         tags = list(dict.fromkeys([*ours, *self.options.network_tags]))
         subnet = project.subnet(names.region_of(offering.zone))
         if is_slice(offering.machine_type):
@@ -117,7 +119,7 @@ class GCPProvider:
         request = replace(request, group=replace(request.group, shape=shape))
         disk = project.images.boot_disk(offering, shape)
         rest = project.template.rest()
-        wanted = body.bulk_insert(request, project.options, disk, subnet, tags, rest)
+        wanted = bulk_insert(request, project.options, disk, subnet, tags, rest)
         launched = launch(project.api, project.inventory, request, wanted)
         if tag and launched.vms and request.group.name == SCHEDULER:
             try:
@@ -200,13 +202,13 @@ class GCPProvider:
         return project.images.boot_disk(offering, project.template.shape(shape)).gigabytes
 
     def stop(self, vms: Sequence[VM]) -> None:
-        power.stop(self._project.api, vms)
+        compute.stop(self._project.api, vms)
 
     def start(self, vms: Sequence[VM]) -> None:
-        power.start(self._project.api, vms)
+        compute.start(self._project.api, vms)
 
     def relabel(self, vms: Sequence[VM], labels: Mapping[str, str | None]) -> None:
-        power.relabel(self._project.api, vms, labels)
+        compute.relabel(self._project.api, vms, labels)
 
     def use_vm_identity(self) -> None:
         with self._opening:
@@ -215,7 +217,7 @@ class GCPProvider:
     def check_control(self, cluster: ClusterIdentity, group: Group, offering: Offering) -> None:
         project = self._project
         shape = replace(group.shape, machine_types=(offering.machine_type,))
-        if lacking := access.missing(project, shape, firewall=False):
+        if lacking := iam.missing(project, shape, firewall=False):
             raise PermissionDeniedError(
                 f"The service account {project.options.service_account} lacks "
                 f"{', '.join(lacking)}, so it cannot run the group {group.name!r}.",
@@ -224,10 +226,10 @@ class GCPProvider:
             )
 
     def diagnose(self) -> list[Finding]:
-        return helpdesk.diagnose(lambda: self._project)
+        return diagnostics.diagnose(lambda: self._project)
 
     def console_url(self, cluster_id: str) -> str:
-        return helpdesk.console_url(self._project, cluster_id)
+        return diagnostics.console_url(self._project, cluster_id)
 
     def ssh_command(self, vm: VM) -> list[str]:
-        return helpdesk.ssh_command(self._project, vm)
+        return diagnostics.ssh_command(self._project, vm)

@@ -12,7 +12,7 @@ from typing import Any
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.gcp import names, overrides
 from dask_vmprovider.gcp.api import Api, Json
-from dask_vmprovider.gcp.failures import NotFoundError
+from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.model import Shape
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from dask_vmprovider import errors, store
-from dask_vmprovider.gcp import rules
+from dask_vmprovider.gcp import firewall
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, ClusterIdentity, Group, LaunchRequest
 from dask_vmprovider.session import reaper
 from tests.faults.kit import (
@@ -165,7 +165,7 @@ def test_reap_takes_at_once_what_a_record_shows_as_over(cloud):
 
 @no_guests
 def test_a_start_makes_again_the_shared_firewall_that_a_reap_took(cloud, monkeypatch):
-    monkeypatch.setattr(rules, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(firewall, "FRESH_SECONDS", 0)
     Start(cloud)
     start = Start(cloud)
     made = sorted(firewalls(cloud))

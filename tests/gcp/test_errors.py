@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from dask_vmprovider import errors
-from dask_vmprovider.gcp.failures import from_operation, from_reply
+from dask_vmprovider.gcp.errors import from_operation, from_reply
 from tests.gcp.conftest import Driver
 
 X86 = "projects/ubuntu-os-cloud/global/images/family/ubuntu-2204-lts"

@@ -6,7 +6,7 @@ import yaml
 
 from dask_vmprovider import errors
 from dask_vmprovider.agent import clouds
-from dask_vmprovider.gcp.release import release
+from dask_vmprovider.gcp.tpu.release import release
 from dask_vmprovider.model import SCHEDULER, VMState
 from dask_vmprovider.session import reaper, teardown
 from tests.gcp.conftest import Driver, eventually

@@ -6,7 +6,7 @@ import uuid
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from dask_vmprovider.gcp.release import release
+from dask_vmprovider.gcp.tpu.release import release
 from tests.clouds.base import Machine
 from tests.clouds.gce import errors, listing, properties, script
 from tests.clouds.gce.auth import DEFAULT_ACCOUNT

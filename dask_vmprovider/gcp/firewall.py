@@ -14,7 +14,7 @@ from dask_vmprovider.errors import NetworkError, PermissionDeniedError, Transien
 from dask_vmprovider.firewall import EVERYONE, NAME_PREFIX, Firewall
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import Api, Json, creation_time
-from dask_vmprovider.gcp.failures import AlreadyExistsError, NotFoundError
+from dask_vmprovider.gcp.errors import AlreadyExistsError, NotFoundError
 from dask_vmprovider.model import SCHEDULER
 
 # The lowest number wins. The denial comes just before 1000, the default for a rule, so that no
@@ -41,7 +41,7 @@ class Rule:
         return cls(name, match[1], match[2], created) if match else None
 
 
-def tags(tag: str, group: str) -> list[str]:
+def network_tags(tag: str, group: str) -> list[str]:
     return [tag, f"{tag}-{SCHEDULER}"] if group == SCHEDULER else [tag]
 
 
@@ -132,7 +132,7 @@ class Rules:
             "clients": {
                 "allowed": ports,
                 "sourceRanges": [*dict.fromkeys(firewall.sources)],
-                "targetTags": tags(tag, SCHEDULER)[1:],
+                "targetTags": network_tags(tag, SCHEDULER)[1:],
             },
         }
         if self._extra_ports:

@@ -1,18 +1,22 @@
-"""Finding out who the user is, and in which project."""
+"""Finding out who the user is, and in which project.
+
+gcloud's settings are read from its variables and files: running it takes a second or more.
+"""
 
 from __future__ import annotations
 
+import configparser
 import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from dask_vmprovider._support.files import read_text
 from dask_vmprovider.agent.clouds.gce import ROOT, ComputeEngine
 from dask_vmprovider.errors import ConfigurationError, CredentialsError, TransientError
-from dask_vmprovider.gcp import gcloud
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.gcp.parsers import CLOUD_PLATFORM
 
@@ -36,9 +40,9 @@ def log_in(options: GCPOptions) -> Login:
         credentials, project = _application_default()
     project = (
         options.projectid
-        or gcloud.variable("core", "project")
+        or gcloud_variable("core", "project")
         or project
-        or gcloud.setting("core", "project")
+        or gcloud_setting("core", "project")
     )
     if not project:
         raise ConfigurationError(
@@ -105,3 +109,39 @@ def _from_key(key: Mapping[str, Any] | str) -> Any:
         "Make one with `gcloud iam service-accounts keys create`, or drop the option and run "
         "`gcloud auth application-default login`.",
     )
+
+
+def gcloud_variable(section: str, key: str) -> str | None:
+    return os.environ.get(f"CLOUDSDK_{section}_{key}".upper(), "").strip() or None
+
+
+def gcloud_setting(section: str, key: str) -> str | None:
+    """What ``gcloud config get SECTION/KEY`` would print."""
+    return gcloud_variable(section, key) or _active().get(section, key, fallback="").strip() or None
+
+
+def _folder() -> Path:
+    if chosen := os.environ.get("CLOUDSDK_CONFIG"):
+        return Path(chosen)
+    if os.name == "nt" and "APPDATA" in os.environ:
+        return Path(os.environ["APPDATA"], "gcloud")
+    return Path(os.path.expanduser("~/.config/gcloud"))
+
+
+def _active() -> configparser.ConfigParser:
+    name = os.environ.get("CLOUDSDK_ACTIVE_CONFIG_NAME")
+    if not name:
+        try:
+            name = (_folder() / "active_config").read_text("utf-8", "replace").strip()
+        except OSError:
+            name = None
+    path = _folder() / "configurations" / f"config_{name or 'default'}"
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read(path, encoding="utf-8")
+    except (configparser.Error, UnicodeError):
+        # The parser's message quotes the file, which may hold a proxy's password.
+        raise ConfigurationError(
+            f"gcloud's configuration in {path} cannot be read.", "Mend it with `gcloud init`."
+        ) from None
+    return parser

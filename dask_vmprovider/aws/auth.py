@@ -1,20 +1,56 @@
-"""This VM's own identity, from IMDSv2 and from nowhere else."""
+"""Credentials: short-lived ones for tasks, and a VM's own, from IMDSv2 and nowhere else."""
 
 from __future__ import annotations
 
 import http.client
 import json
 import os
+import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from dask_vmprovider.errors import CredentialsError, TransientError
+from dask_vmprovider.provider import TaskCredentials
+
+_SESSION_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Keys:
+    access_key: str = field(repr=False)
+    secret_key: str = field(repr=False)
+    token: str | None = field(repr=False)
+    expires: float | None
+
+
+def for_tasks(keys: Keys, call: Callable[..., Any]) -> TaskCredentials:
+    """A long-lived key is first exchanged for a session, by way of ``call``."""
+    if not keys.token:
+        issued = call("get_session_token", "sts", DurationSeconds=_SESSION_SECONDS)["Credentials"]
+        keys = Keys(
+            issued["AccessKeyId"],
+            issued["SecretAccessKey"],
+            issued["SessionToken"],
+            issued["Expiration"].timestamp(),
+        )
+    # A session token in a variable or a file does not say when it ends.
+    expires = keys.expires or time.time() + _SESSION_SECONDS
+    secret = {
+        "AccessKeyId": keys.access_key,
+        "SecretAccessKey": keys.secret_key,
+        "Token": keys.token,
+        "Expiration": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(expires)),
+    }
+    return TaskCredentials(secret, expires)
+
 
 _ROLES = "meta-data/iam/security-credentials/"
 
 
-def read(path: str) -> str:
+def read_metadata(path: str) -> str:
     base = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT") or "http://169.254.169.254"
     # A proxy would answer for its own machine, if at all.
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -50,7 +86,7 @@ class RoleCredentials:
 
 
 def _keys() -> dict[str, Any]:
-    found = json.loads(read(_ROLES + read(_ROLES).strip()))
+    found = json.loads(read_metadata(_ROLES + read_metadata(_ROLES).strip()))
     if found.get("Code") != "Success":
         raise _no_identity(f"it said {found.get('Code')}")
     return {

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dask_vmprovider.aws.api import Description, tag_specification
+from dask_vmprovider.aws.compute import FIRST_TAG
 from dask_vmprovider.aws.images import Image
-from dask_vmprovider.aws.instances import FIRST_TAG
 from dask_vmprovider.aws.names import is_id
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.aws.overrides import merged

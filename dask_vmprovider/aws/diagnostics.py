@@ -1,17 +1,19 @@
-"""Help for people: what is wrong with an account, and the ways to a VM."""
+"""Help for people: what is wrong with an account, its quotas, and the ways to a VM."""
 
 from __future__ import annotations
 
+import logging
+import re
 from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
 from dask_vmprovider.abilities import Finding
-from dask_vmprovider.aws import instances, quotas
+from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import Api
+from dask_vmprovider.aws.iam import Trial, sample_request
+from dask_vmprovider.aws.lookups import Surroundings, firewall_of
 from dask_vmprovider.aws.names import partition
 from dask_vmprovider.aws.options import EC2Options
-from dask_vmprovider.aws.rights import Trial, sample
-from dask_vmprovider.aws.surroundings import Surroundings, firewall_of
 from dask_vmprovider.errors import (
     ConfigurationError,
     MachineTypeError,
@@ -84,7 +86,7 @@ class Doctor:
         options, trial = self._options, Trial(self._api)
         trial.reads(options)
         if self._chosen:
-            request = sample(ClusterIdentity.new(), options.worker_group(), self._chosen[1])
+            request = sample_request(ClusterIdentity.new(), options.worker_group(), self._chosen[1])
             trial.dry_run("run_instances", lambda: self._surroundings.arguments(request, True))
         if self._chosen and options.makes_security_group:
             vpc = self._surroundings.network().vpc
@@ -102,11 +104,11 @@ class Doctor:
     def _quota(self) -> str:
         scheduler, worker = self._chosen
         spot = self._options.spot_policy == "spot"
-        limit = quotas.vcpu_limit(self._api, worker.machine_type, spot)
+        limit = vcpu_limit(self._api, worker.machine_type, spot)
         if limit is None:
             return "Unknown: Service Quotas does not give it to these credentials."
         needed = worker.cpus * max(self._options.n_workers, 1)
-        shared = quotas.codes_of(scheduler.machine_type) == quotas.codes_of(worker.machine_type)
+        shared = codes_of(scheduler.machine_type) == codes_of(worker.machine_type)
         if shared and not spot:
             needed += scheduler.cpus
         said = (
@@ -136,7 +138,7 @@ def ssh_command(api: Api, options: EC2Options, vm: VM) -> list[str]:
     if not (vm.alive and address):
         raise ConfigurationError(f"{vm} is {vm.state}.", "Only a running VM takes a login.")
     # The VM is asked, since whoever found it by name may not have its options.
-    found = instances.describe(api, {"instance-id": [vm.id]})
+    found = compute.describe(api, {"instance-id": [vm.id]})
     has_key = found[0].get("KeyName") if found else options.key_name
     if not has_key:
         raise ConfigurationError(
@@ -181,3 +183,37 @@ def firewall_hint(options: EC2Options) -> str:
         else "the subnet has a route to an internet gateway"
     )
     return f"{rules} Check also that {route}, and that no network ACL blocks those ports."
+
+
+logger = logging.getLogger(__name__)
+
+# By the letters that a family's name starts with: the on-demand quota's code, then spot's.
+_CODES = {
+    "a c d h i im is m r t z": ("L-1216C47A", "L-34B43A08"),
+    "g gr vt": ("L-DB2E81BA", "L-3819A6DF"),
+    "p": ("L-417A185B", "L-7212CCBC"),
+    "x": ("L-7295265B", "L-E3A00192"),
+    "f": ("L-74FC7D96", "L-88CF9481"),
+    "inf": ("L-1945791B", "L-B5D1601B"),
+    "trn": ("L-2C3B7624", "L-6B0D517C"),
+    "dl": ("L-6E869C2A", "L-85EED4F7"),
+}
+
+
+def codes_of(machine_type: str) -> tuple[str, str] | None:
+    letters = re.split(r"[^a-z]", machine_type)[0]
+    return next((each for families, each in _CODES.items() if letters in families.split()), None)
+
+
+def vcpu_limit(api: Api, machine_type: str, spot: bool) -> int | None:
+    """The limit for this type's families in the region, or None if it cannot be read."""
+    codes = codes_of(machine_type)
+    if codes is None:
+        return None
+    which = {"ServiceCode": "ec2", "QuotaCode": codes[spot]}
+    try:
+        value = api.attempt("get_service_quota", which, "service-quotas")["Quota"].get("Value")
+    except VMProviderError as error:
+        logger.debug("The quota for %s is unknown: %s", machine_type, error)
+        return None
+    return None if value is None else int(value)

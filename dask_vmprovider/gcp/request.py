@@ -1,11 +1,17 @@
-"""The body of a bulk insert."""
+"""The body of a bulk insert, and the boot files as a script for guests with no cloud-init."""
 
 from __future__ import annotations
 
+import base64
 import math
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
-from dask_vmprovider.gcp import families, names, overrides, startup
+import yaml
+
+from dask_vmprovider.boot.cloudinit import HOME, UNITS
+from dask_vmprovider.gcp import families, names, overrides
 from dask_vmprovider.gcp.api import Json
 from dask_vmprovider.gcp.images import BootDisk
 from dask_vmprovider.gcp.network import Subnet
@@ -37,7 +43,7 @@ def bulk_insert(
     if options.public_ip:
         interface["accessConfigs"] = [{"type": "ONE_TO_ONE_NAT", "name": "External NAT"}]
     if extras.get("startup_script", not disk.has_cloud_init):
-        metadata = {"startup-script": startup.script(request.user_data)}
+        metadata = {"startup-script": startup_script(request.user_data)}
     else:
         metadata = {"user-data": request.user_data}
     metadata |= options.ssh_metadata
@@ -97,3 +103,34 @@ def _scheduling(request: LaunchRequest, options: GCPOptions) -> Json:
             "instanceTerminationAction": "DELETE",
         }
     return scheduling
+
+
+_HEAD = f"""\
+#!/bin/bash
+set -eu
+# This runs at every boot. After the first, systemd starts the units by itself.
+if [ -e {HOME}/written ]; then exit 0; fi
+put() {{ install -D -m "$2" /dev/null "$1"; printf %s "$3" | base64 -d > "$1"; }}
+"""
+_RELEASE = f"[Service]\nExecStopPost=-/usr/bin/env python3 {HOME}/release.py\n"
+
+
+def startup_script(user_data: str, *, release: bool = False) -> str:
+    """With ``release``, a TPU node is deleted however its unit ends, with an agent or without."""
+    config = yaml.safe_load(user_data) or {}
+    files = [(f["path"], f["permissions"], f["content"]) for f in config.get("write_files", ())]
+    if release:
+        source = Path(__file__).with_name("tpu").joinpath("release.py").read_text(encoding="utf-8")
+        files.append((f"{HOME}/release.py", "0600", source))
+        files.append((f"{UNITS}/dask-vm.service.d/release.conf", "0644", _RELEASE))
+    commands = [
+        *(
+            ["put", path, mode, base64.b64encode(text.encode()).decode()]
+            for path, mode, text in files
+        ),
+        ["systemctl", "daemon-reload"],
+        *config.get("runcmd", ()),
+        ["touch", f"{HOME}/written"],
+    ]
+    lines = (each if isinstance(each, str) else shlex.join(each) for each in commands)
+    return _HEAD + "\n".join(lines) + "\n"

@@ -14,7 +14,7 @@ from dask_vmprovider.aws.api import (
     tag_specification,
     tags_of,
 )
-from dask_vmprovider.aws.failures import code_of
+from dask_vmprovider.aws.errors import code_of
 from dask_vmprovider.errors import NetworkError, TransientError, VMProviderError
 from dask_vmprovider.firewall import Firewall
 from dask_vmprovider.model import FORMAT_LABEL, LABEL_FORMAT, LABEL_PREFIX, ClusterIdentity

@@ -1,4 +1,7 @@
-"""The IAM roles that are made for a cluster, each in an instance profile of the same name."""
+"""The IAM roles that are made for a cluster, and dry runs that show what credentials may do.
+
+Each role is in an instance profile of the same name.
+"""
 
 from __future__ import annotations
 
@@ -8,16 +11,26 @@ import re
 import shlex
 import threading
 import time
-from collections.abc import Iterable
+import uuid
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from dask_vmprovider.aws import policies
+from dask_vmprovider.aws import auth
 from dask_vmprovider.aws.api import CONSISTENCY_SECONDS, Api, Description, attempts
-from dask_vmprovider.aws.failures import code_of
+from dask_vmprovider.aws.errors import code_of
 from dask_vmprovider.aws.names import partition
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.errors import ConfigurationError, PermissionDeniedError, VMProviderError
-from dask_vmprovider.model import SCHEDULER, ClusterIdentity, Group, Resource
+from dask_vmprovider.model import (
+    CLUSTER_LABEL,
+    SCHEDULER,
+    ClusterIdentity,
+    Group,
+    LaunchRequest,
+    Offering,
+    Resource,
+)
+from dask_vmprovider.retry import retrying
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +81,7 @@ class Roles:
             tasks = self._make(cluster, "tasks") if options.iam_policies else None
             if options.detached and not options.iam_instance_profile:
                 raw = bool(options.launch_template or options.instance_overrides)
-                document = policies.controller(self._api.region, cluster.id, tasks, raw)
+                document = controller_policy(self._api.region, cluster.id, tasks, raw)
                 self._make(cluster, "controller", document)
             self._ready.add(cluster.id)
 
@@ -146,7 +159,7 @@ class Roles:
             "Path": self._path,
             "Tags": [{"Key": key, "Value": value} for key, value in cluster.labels().items()],
         }
-        trust = json.dumps(policies.trust(self._api.region))
+        trust = json.dumps(trust_policy(self._api.region))
         exists = "EntityAlreadyExists"
         self._unless(exists, "create_role", **role, **marks, AssumeRolePolicyDocument=trust)
         self._made.add(name)
@@ -191,3 +204,115 @@ def removal_lines(aws: str, name: str) -> list[str]:
         *(inline if name.endswith("-controller") else []),
         f"{aws} iam delete-role {role}",
     ]
+
+
+_READS = (
+    "Images InstanceTypeOfferings InstanceTypes Instances KeyPairs LaunchTemplateVersions "
+    "RouteTables SecurityGroups SpotInstanceRequests SpotPriceHistory Subnets Volumes Vpcs"
+)
+_ON_OUR_OWN = (
+    "TerminateInstances StopInstances StartInstances GetConsoleOutput CreateTags DeleteTags "
+    "DeleteVolume CancelSpotInstanceRequests"
+)
+_USED_BY_A_LAUNCH = (
+    "image subnet security-group network-interface key-pair placement-group "
+    "capacity-reservation spot-instances-request"
+)
+
+
+def trust_policy(region: str) -> Description:
+    service = "ec2.amazonaws.com" + (".cn" if partition(region) == "aws-cn" else "")
+    statement = {"Effect": "Allow", "Principal": {"Service": service}, "Action": "sts:AssumeRole"}
+    return {"Version": "2012-10-17", "Statement": [statement]}
+
+
+def controller_policy(
+    region: str, cluster_id: str, workers_role: str | None, raw: bool
+) -> Description:
+    """Lets a VM run one cluster's VMs. ``raw`` launches may also name snapshots."""
+
+    def ec2(kinds: str) -> list[str]:
+        # An image's ARN has no account.
+        return [f"arn:{partition(region)}:ec2:{region}:*:{kind}/*" for kind in kinds.split()]
+
+    def allow(actions: list[str], on: list[str], where: Description | None = None) -> Description:
+        condition = {"Condition": {"StringEquals": where}} if where else {}
+        return {"Effect": "Allow", "Action": actions, "Resource": on, **condition}
+
+    reads = [f"ec2:Describe{each}" for each in _READS.split()]
+    statements = [
+        allow([*reads, "pricing:GetProducts", "servicequotas:GetServiceQuota"], ["*"]),
+        allow(["ec2:RunInstances"], ec2(_USED_BY_A_LAUNCH + " snapshot" * raw)),
+        allow(
+            ["ec2:RunInstances"],
+            ec2("instance volume"),
+            {f"aws:RequestTag/{CLUSTER_LABEL}": cluster_id},
+        ),
+        allow(["ec2:CreateTags"], ec2("*"), {"ec2:CreateAction": "RunInstances"}),
+        allow(
+            [f"ec2:{each}" for each in _ON_OUR_OWN.split()],
+            ec2("instance volume spot-instances-request"),
+            {f"aws:ResourceTag/{CLUSTER_LABEL}": cluster_id},
+        ),
+        allow(["iam:CreateServiceLinkedRole"], ["*"], {"iam:AWSServiceName": "spot.amazonaws.com"}),
+    ]
+    if workers_role:
+        statements.append(allow(["iam:PassRole"], [workers_role]))
+    return {"Version": "2012-10-17", "Statement": statements}
+
+
+class Trial:
+    """Collects the permissions that are missing. Other errors are raised."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self.missing: list[str] = []
+
+    def run(self, step: Callable[[], object]) -> None:
+        try:
+            step()
+        except VMProviderError as error:
+            named = re.search(r"lack the permission (\S+)", error.cause)
+            if isinstance(error, PermissionDeniedError) and named:
+                self.missing += [] if named[1] in self.missing else [named[1]]
+            elif code_of(error) not in ("DryRunOperation", "InvalidInstanceID.NotFound"):
+                raise
+
+    def dry_run(self, method: str, arguments: Callable[[], Description] = dict) -> None:
+        self.run(lambda: self._api.call(method, DryRun=True, **arguments()))
+
+    def reads(self, options: EC2Options) -> None:
+        for method in (
+            "describe_instances",
+            "describe_images",
+            "describe_instance_types",
+            "describe_subnets",
+            "describe_security_groups",
+            *([] if options.subnet_id or options.vpc else ["describe_vpcs"]),
+        ):
+            self.dry_run(method)
+
+
+def sample_request(cluster: ClusterIdentity, group: Group, offering: Offering) -> LaunchRequest:
+    return LaunchRequest(cluster, group, 0, 1, offering, "#cloud-config\n", str(uuid.uuid4()))
+
+
+def check_control(
+    api: Api, options: EC2Options, launch_arguments: Callable[[], Description]
+) -> None:
+    trial = Trial(api)
+    trial.reads(options)
+    trial.dry_run("run_instances", launch_arguments)
+    if api.on_vm:
+        # A policy may go by tags, so the question needs a VM that has the cluster's.
+        this = retrying(lambda: auth.read_metadata("meta-data/instance-id"))
+        trial.dry_run("terminate_instances", lambda: {"InstanceIds": [this]})
+    if trial.missing:
+        whose = options.iam_instance_profile or "made for the cluster"
+        raise PermissionDeniedError(
+            f"The scheduler's instance profile ({whose}) lacks {', '.join(trial.missing)}, so it "
+            "cannot run the workers.",
+            "Grant that to its role (see docs/ec2.md), or leave iam_instance_profile out."
+            if options.iam_instance_profile
+            else "Look for a service control policy that denies it, or drop detached=True.",
+        )

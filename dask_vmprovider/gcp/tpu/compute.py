@@ -20,7 +20,7 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import Api, Json
-from dask_vmprovider.gcp.failures import NotFoundError
+from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.model import CLUSTER_LABEL, VM, VMState
 from dask_vmprovider.retry import retrying
 

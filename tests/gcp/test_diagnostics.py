@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dask_vmprovider import errors, gcp
-from dask_vmprovider.gcp import permissions
+from dask_vmprovider.gcp import iam
 from dask_vmprovider.session import teardown
 from tests.gcp.conftest import Driver, eventually
 
@@ -67,18 +67,19 @@ def test_ssh_says_how_to_get_past_our_rules(gce):
 
 
 def test_the_documented_role_is_exactly_what_the_calls_in_the_code_need(gce):
-    assert documented() == {each: permissions.needed_for(each) for each in permissions.CALLS}
-    sources = [p for p in Path(gcp.__file__).parent.glob("*.py") if p.name != "permissions.py"]
+    assert documented() == {each: iam.needed_for(each) for each in iam.CALLS}
     texts = {
         node.value
-        for path in sources
-        for node in ast.walk(ast.parse(path.read_text()))
+        for path in Path(gcp.__file__).parent.rglob("*.py")
+        for statement in ast.parse(path.read_text()).body
+        if not ast.unparse(statement).startswith("CALLS")
+        for node in ast.walk(statement)
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     }
     kinds = {name.rpartition(".")[0] for name in gce.handlers}
     made = {text for text in texts if text.rpartition(".")[0] in kinds and text != "disks.0"}
     # An operation is looked up in the scope that it names.
-    listed = {method for calls in permissions.CALLS.values() for method in calls}
+    listed = {method for calls in iam.CALLS.values() for method in calls}
     assert made | {"zoneOperations.get"} == listed
 
 

@@ -16,14 +16,16 @@ from dask_vmprovider.errors import (
     TransientError,
     VMProviderError,
 )
-from dask_vmprovider.gcp import launch, startup, statuses, tpu_types
+from dask_vmprovider.gcp import launch
 from dask_vmprovider.gcp.api import Api, Json
-from dask_vmprovider.gcp.failures import AlreadyExistsError, NotFoundError
+from dask_vmprovider.gcp.errors import AlreadyExistsError, NotFoundError, from_status
 from dask_vmprovider.gcp.network import Subnet
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.gcp.parsers import CLOUD_PLATFORM
-from dask_vmprovider.gcp.release import SELF_KEY
-from dask_vmprovider.gcp.tpu_inventory import NODES, REQUESTS, Slices, slice_id
+from dask_vmprovider.gcp.request import startup_script
+from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
+from dask_vmprovider.gcp.tpu.compute import NODES, REQUESTS, Slices, slice_id
+from dask_vmprovider.gcp.tpu.release import SELF_KEY
 from dask_vmprovider.model import VM, LaunchRequest, Offering, Shape, VMState
 from dask_vmprovider.provider import Launched
 from dask_vmprovider.retry import pauses
@@ -34,11 +36,11 @@ VERDICT_SECONDS = 60
 
 
 def _runtime(tpu_type: str, shape: Shape) -> str:
-    return str(shape.extras.get("tpu_runtime") or tpu_types.describe(tpu_type).runtime)
+    return str(shape.extras.get("tpu_runtime") or tpu_catalog.describe(tpu_type).runtime)
 
 
 def slice_offerings(api: Api, zones: Sequence[str], tpu_type: str, shape: Shape) -> list[Offering]:
-    each, found = tpu_types.describe(tpu_type), []
+    each, found = tpu_catalog.describe(tpu_type), []
     refusals: list[VMProviderError] = []
     for zone in zones:
         name = f"projects/{api.project}/locations/{zone}/acceleratorTypes/{tpu_type}"
@@ -73,7 +75,7 @@ def node_body(
     request: LaunchRequest, options: GCPOptions, subnet: Subnet, tags: Sequence[str]
 ) -> Json:
     tpu_type = request.offering.machine_type
-    script = startup.script(request.user_data, release=True)
+    script = startup_script(request.user_data, release=True)
     node: Json = {
         "acceleratorType": tpu_type,
         "runtimeVersion": _runtime(tpu_type, request.group.shape),
@@ -185,7 +187,7 @@ def _verdicts(api: Api, operations: dict[str, Json]) -> dict[str, VMProviderErro
     failures = {}
     for name, each in latest.items():
         if "error" in each:
-            failure = statuses.from_status("tpu", each["error"], api.project)
+            failure = from_status("tpu", each["error"], api.project)
             if isinstance(failure, TransientError):  # a stock-out can also end as INTERNAL
                 failure = CapacityError(failure.cause, "List more zones, or try later.")
             failures[name] = failure

@@ -6,21 +6,21 @@ import dataclasses
 import functools
 
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.gcp import limits, names, overrides, tpu_types
+from dask_vmprovider.gcp import names, overrides
 from dask_vmprovider.gcp.api import Api, schemas
+from dask_vmprovider.gcp.auth import Login
 from dask_vmprovider.gcp.catalog import Catalog, places
-from dask_vmprovider.gcp.credentials import Login
-from dask_vmprovider.gcp.deletion import Deletions
-from dask_vmprovider.gcp.failures import NotFoundError
+from dask_vmprovider.gcp.compute import Deletions, Inventory
+from dask_vmprovider.gcp.errors import NotFoundError
+from dask_vmprovider.gcp.firewall import Rules
 from dask_vmprovider.gcp.images import Images
-from dask_vmprovider.gcp.inventory import Inventory
 from dask_vmprovider.gcp.network import Subnet, find_subnet
-from dask_vmprovider.gcp.options import GCPOptions
+from dask_vmprovider.gcp.options import GCPOptions, check_shape, objection
 from dask_vmprovider.gcp.prices import Prices
-from dask_vmprovider.gcp.rules import Rules
 from dask_vmprovider.gcp.template import Template
-from dask_vmprovider.gcp.tpu_inventory import Slices
-from dask_vmprovider.gcp.tpu_launch import slice_offerings
+from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
+from dask_vmprovider.gcp.tpu.compute import Slices
+from dask_vmprovider.gcp.tpu.launch import slice_offerings
 from dask_vmprovider.model import Offering, Shape
 
 
@@ -43,10 +43,10 @@ class Project:
 
     def offerings(self, shape: Shape) -> list[Offering]:
         shape = self.template.shape(shape)
-        limits.check_shape(self.options, shape)
+        check_shape(self.options, shape)
         found = []
         for name in shape.machine_types:
-            if tpu_types.is_slice(name):
+            if tpu_catalog.is_slice(name):
                 found += slice_offerings(self.api, self.catalog.zones, name, shape)
             else:
                 found += self.catalog.offerings(name, shape)
@@ -55,7 +55,7 @@ class Project:
 
     def catalogue(self, shape: Shape) -> list[Offering]:
         shape = self.template.shape(shape)
-        limits.check_shape(self.options, shape)
+        check_shape(self.options, shape)
         # `prepare` is not told the shape, so an image or a disk that cannot work must show now.
         typical = Offering("", "a machine of this shape", "x86_64", 0, 0, gpus=shape.gpus)
         if shape.arm:
@@ -64,7 +64,7 @@ class Project:
         found = [
             each
             for each in self.catalog.everything(shape)
-            if not limits.objection(self.options, each.machine_type, each.gpus, shape)
+            if not objection(self.options, each.machine_type, each.gpus, shape)
             if each.architecture == typical.architecture or "source_image" not in shape.extras
         ]
         return self._placed(found, shape)

@@ -8,7 +8,7 @@ import pytest
 from botocore import xform_name
 
 from dask_vmprovider import aws, errors
-from dask_vmprovider.aws import policies
+from dask_vmprovider.aws import iam
 from tests.aws.conftest import Driver
 
 IMPLIED = {"iam:PassRole", "iam:TagRole", "iam:TagInstanceProfile", "iam:CreateServiceLinkedRole"}
@@ -99,5 +99,5 @@ def test_the_documented_policy_is_exactly_what_the_code_calls(called):
 
 def test_the_controllers_role_has_all_but_what_the_client_makes(called):
     clients = {each for each in called if re.search("^iam:|SecurityGroup(Ingress)?$", each)}
-    granted = actions(policies.controller("us-east-2", "ab12", "role", raw=False))
+    granted = actions(iam.controller_policy("us-east-2", "ab12", "role", raw=False))
     assert granted - IMPLIED == called - clients

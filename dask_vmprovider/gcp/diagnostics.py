@@ -13,9 +13,11 @@ from dask_vmprovider.errors import (
     VMProviderError,
 )
 from dask_vmprovider.firewall import NAME_PREFIX
-from dask_vmprovider.gcp import access, families, gpus, names, rules, tpu_types
+from dask_vmprovider.gcp import families, gpus, iam, names
+from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY
+from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.prices import COMPUTE_ENGINE
-from dask_vmprovider.gcp.project import Project
+from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, WORKER, Offering
 
 IAP_RANGE = "35.235.240.0/20"
@@ -52,7 +54,7 @@ def _zones(project: Project) -> str:
 
 def _permissions(project: Project) -> str:
     options = project.options
-    if lacking := access.missing(project, options.shape(WORKER), firewall=options.manage_firewall):
+    if lacking := iam.missing(project, options.shape(WORKER), firewall=options.manage_firewall):
         raise PermissionDeniedError(
             f"The credentials lack {', '.join(lacking)}.",
             "Ask for a role that has them. docs/gcp.md gives the least one.",
@@ -94,7 +96,7 @@ def _machines(project: Project) -> str:
 
 
 def _quota(project: Project) -> str:
-    fleet = [each for each in _fleet(project) if not tpu_types.is_slice(each[0].machine_type)]
+    fleet = [each for each in _fleet(project) if not tpu_catalog.is_slice(each[0].machine_type)]
     region = names.region_of(fleet[0][0].zone)
     reply = project.api.call("regions.get", region=region, fields="quotas")
     quotas = {each["metric"]: each for each in reply.get("quotas", ())}
@@ -143,7 +145,7 @@ def console_url(project: Project, cluster_id: str) -> str:
 
 
 def ssh_command(project: Project, vm: VM) -> list[str]:
-    is_slice = tpu_types.is_slice(vm.machine_type)
+    is_slice = tpu_catalog.is_slice(vm.machine_type)
     if is_slice:
         listed = project.slices.in_zone(vm.zone)
         tags = {tag for each, its in listed if each.id == vm.id for tag in its}
@@ -158,7 +160,7 @@ def ssh_command(project: Project, vm: VM) -> list[str]:
             f"The cluster's firewall rules close SSH to {vm.name}.",
             "Start clusters with extra_ports=[22], or open it now:\n"
             f"gcloud compute firewall-rules create ssh-to-{ours} --project {project.host} "
-            f"--network {network} --priority {rules.ALLOW_PRIORITY} --allow tcp:22 "
+            f"--network {network} --priority {ALLOW_PRIORITY} --allow tcp:22 "
             f"--target-tags {ours} --source-ranges {source}",
         )
     command = ["compute", "tpus", "tpu-vm", "ssh"] if is_slice else ["compute", "ssh"]

@@ -7,13 +7,13 @@ import threading
 from collections.abc import Sequence
 
 from dask_vmprovider.aws.api import Api, Description
-from dask_vmprovider.aws.groups import Groups
+from dask_vmprovider.aws.firewall import Groups
+from dask_vmprovider.aws.iam import Roles
 from dask_vmprovider.aws.images import Images
-from dask_vmprovider.aws.launch import Parts, disks, launch_arguments
 from dask_vmprovider.aws.names import is_id
 from dask_vmprovider.aws.network import Network, find_network
 from dask_vmprovider.aws.options import EC2Options
-from dask_vmprovider.aws.roles import Roles
+from dask_vmprovider.aws.request import Parts, disks, launch_arguments
 from dask_vmprovider.aws.template import Templates
 from dask_vmprovider.errors import NetworkError
 from dask_vmprovider.firewall import Firewall

@@ -1,0 +1,1 @@
+"""TPU slices, which have an API of their own."""
