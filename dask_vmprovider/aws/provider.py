@@ -11,7 +11,7 @@ from dask_vmprovider.aws import auth, compute, diagnostics, iam
 from dask_vmprovider.aws.api import Api
 from dask_vmprovider.aws.catalog import Machines
 from dask_vmprovider.aws.images import DEFAULT_DISK_GB
-from dask_vmprovider.aws.launcher import Launcher
+from dask_vmprovider.aws.launch import Launcher
 from dask_vmprovider.aws.leftovers import Leftovers
 from dask_vmprovider.aws.lookups import Surroundings
 from dask_vmprovider.aws.options import EC2Options, check_spot_price

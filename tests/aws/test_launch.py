@@ -6,7 +6,7 @@ import time
 import pytest
 
 from dask_vmprovider import errors
-from dask_vmprovider.aws import launcher
+from dask_vmprovider.aws import launch
 from dask_vmprovider.model import SCHEDULER, VMState
 from tests.aws.conftest import Driver
 
@@ -170,7 +170,7 @@ def test_a_new_group_and_a_new_instance_profile_are_waited_for(cloud):
 
 
 def test_an_instance_profile_that_never_appears_is_named(cloud, monkeypatch):
-    monkeypatch.setattr(launcher, "NEW_PROFILE_SECONDS", 0.1)
+    monkeypatch.setattr(launch, "NEW_PROFILE_SECONDS", 0.1)
     with pytest.raises(errors.ConfigurationError, match=r"profile does not exist.*typo"):
         Driver(iam_instance_profile="typo").launch()
 
