@@ -68,7 +68,7 @@ class MachineType:
         return ""
 
 
-class Machines:
+class Catalog:
     def __init__(self, api: Api, expected: Sequence[str]) -> None:
         """``expected`` are looked up along with the first that is asked for, to save calls."""
         self._api = api

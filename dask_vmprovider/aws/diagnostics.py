@@ -10,8 +10,8 @@ from urllib.parse import quote
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import Api
-from dask_vmprovider.aws.iam import Trial, sample_request
-from dask_vmprovider.aws.lookups import Surroundings, firewall_of
+from dask_vmprovider.aws.iam import PermissionCheck, sample_request
+from dask_vmprovider.aws.lookups import Lookups, firewall_of
 from dask_vmprovider.aws.names import partition
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.errors import (
@@ -31,18 +31,18 @@ _CONSOLES = {
 }
 
 
-class Doctor:
+class Diagnostics:
     def __init__(
         self,
         api: Api,
         options: EC2Options,
-        surroundings: Surroundings,
+        lookups: Lookups,
         candidates: Callable[[Shape], list[Offering]],
     ) -> None:
         self._options = options
         self._candidates = candidates
         self._api = api
-        self._surroundings = surroundings
+        self._lookups = lookups
         self._chosen: list[Offering] = []
         """The scheduler's offering and the workers', once they are found."""
 
@@ -61,17 +61,17 @@ class Doctor:
         return f"Logged in as {self._api.call('get_caller_identity', 'sts')['Arn']}."
 
     def _reaches_ec2(self) -> str:
-        Trial(self._api).dry_run("describe_instances")
+        PermissionCheck(self._api).dry_run("describe_instances")
         return f"EC2 answers in {self._api.region}."
 
     def _network(self) -> str:
-        network = self._surroundings.network()
+        network = self._lookups.network()
         return f"{network.vpc} has usable subnets in {', '.join(network.subnets)}."
 
     def _machines(self) -> str:
         shapes = self._options.shape(SCHEDULER), self._options.worker_group().shape
         self._chosen = [self._example(shape) for shape in shapes]
-        image = self._surroundings.images.suited_to(self._chosen[1])
+        image = self._lookups.images.suited_to(self._chosen[1])
         return f"{self._chosen[1]} is sold, and boots {image.id}."
 
     def _example(self, shape: Shape) -> Offering:
@@ -83,16 +83,16 @@ class Doctor:
         return min(fitting, key=lambda each: (each.gpus, each.cpus, each.memory))
 
     def _permissions(self) -> str:
-        options, trial = self._options, Trial(self._api)
+        options, trial = self._options, PermissionCheck(self._api)
         trial.reads(options)
         if self._chosen:
             request = sample_request(ClusterIdentity.new(), options.worker_group(), self._chosen[1])
-            trial.dry_run("run_instances", lambda: self._surroundings.arguments(request, True))
+            trial.dry_run("run_instances", lambda: self._lookups.arguments(request, True))
         if self._chosen and options.makes_security_group:
-            vpc = self._surroundings.network().vpc
+            vpc = self._lookups.network().vpc
             group = {"GroupName": "dask-vm-trial", "Description": "A dry run", "VpcId": vpc}
             trial.dry_run("create_security_group", lambda: group)
-        trial.run(self._surroundings.roles.policies)
+        trial.run(self._lookups.roles.policies)
         if trial.missing:
             raise PermissionDeniedError(
                 f"The credentials lack {', '.join(trial.missing)}.",

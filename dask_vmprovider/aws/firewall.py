@@ -27,7 +27,7 @@ Rule = tuple[int | None, str]
 """A TCP port and an address range, or None (all traffic) and a group's id."""
 
 
-class Groups:
+class SecurityGroups:
     def __init__(self, api: Api) -> None:
         self._api = api
         self.made: dict[str, tuple[str | None, float]] = {}

@@ -261,7 +261,7 @@ def controller_policy(
     return {"Version": "2012-10-17", "Statement": statements}
 
 
-class Trial:
+class PermissionCheck:
     """Collects the permissions that are missing. Other errors are raised."""
 
     def __init__(self, api: Api) -> None:
@@ -300,7 +300,7 @@ def sample_request(cluster: ClusterIdentity, group: Group, offering: Offering) -
 def check_control(
     api: Api, options: EC2Options, launch_arguments: Callable[[], Description]
 ) -> None:
-    trial = Trial(api)
+    trial = PermissionCheck(api)
     trial.reads(options)
     trial.dry_run("run_instances", launch_arguments)
     if api.on_vm:

@@ -6,7 +6,7 @@ from dask_vmprovider.aws import compute, diagnostics
 from dask_vmprovider.aws.api import CONSISTENCY_SECONDS, Api, Description, attempts
 from dask_vmprovider.aws.errors import code_of
 from dask_vmprovider.aws.firewall import NOT_FOUND
-from dask_vmprovider.aws.lookups import Surroundings
+from dask_vmprovider.aws.lookups import Lookups
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.errors import CapacityError, QuotaError, TransientError, VMProviderError
 from dask_vmprovider.model import LaunchRequest
@@ -20,10 +20,10 @@ _TURNED_AWAY = ("RequestLimitExceeded", "RequestResourceCountExceeded")
 
 
 class Launcher:
-    def __init__(self, api: Api, options: EC2Options, surroundings: Surroundings) -> None:
+    def __init__(self, api: Api, options: EC2Options, lookups: Lookups) -> None:
         self._api = api
         self._options = options
-        self._surroundings = surroundings
+        self._lookups = lookups
 
     def launch(self, request: LaunchRequest) -> Launched:
         labels = {**request.labels, compute.FIRST_TAG: str(request.first)}
@@ -46,13 +46,13 @@ class Launcher:
         profile_wait = attempts(2 * CONSISTENCY_SECONDS if ours else NEW_PROFILE_SECONDS)
         while True:
             try:
-                return self._run(request, self._surroundings.arguments(request))
+                return self._run(request, self._lookups.arguments(request))
             except VMProviderError as error:
                 if code_of(error) == NOT_FOUND and self._options.makes_security_group:
                     if not next(group_wait, False):
                         raise
                     # A sweep may have removed the shared group while no VM used it.
-                    self._surroundings.security_groups(request.cluster, again=True)
+                    self._lookups.security_groups(request.cluster, again=True)
                 elif not _is_about_profile(error) or not next(profile_wait, False):
                     raise
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import Api, Description, filters, tags_of
 from dask_vmprovider.aws.errors import IN_USE, code_of
-from dask_vmprovider.aws.firewall import Groups, creation_time
+from dask_vmprovider.aws.firewall import SecurityGroups, creation_time
 from dask_vmprovider.aws.iam import ROLE, Roles, removal_lines
 from dask_vmprovider.errors import PermissionDeniedError, TransientError, VMProviderError
 from dask_vmprovider.firewall import NAME_PREFIX
@@ -29,7 +29,7 @@ _NOT_TERMINATED = ["pending", "running", "stopping", "stopped", "shutting-down"]
 
 
 class Leftovers:
-    def __init__(self, api: Api, groups: Groups, roles: Roles) -> None:
+    def __init__(self, api: Api, groups: SecurityGroups, roles: Roles) -> None:
         self._api = api
         self._groups = groups
         self._roles = roles

@@ -1,4 +1,4 @@
-"""What a cluster's VMs are launched into: network, image, security groups and identity."""
+"""What VMs are launched into, looked up once: network, image, security groups and identity."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 
 from dask_vmprovider.aws.api import Api, Description
-from dask_vmprovider.aws.firewall import Groups
+from dask_vmprovider.aws.firewall import SecurityGroups
 from dask_vmprovider.aws.iam import Roles
 from dask_vmprovider.aws.images import Images
 from dask_vmprovider.aws.names import is_id
@@ -26,13 +26,13 @@ def firewall_of(options: EC2Options, cluster: ClusterIdentity) -> Firewall:
     return dataclasses.replace(firewall, ports=ports)
 
 
-class Surroundings:
+class Lookups:
     def __init__(self, api: Api, options: EC2Options) -> None:
         self._api = api
         self._options = options
         self.templates = Templates(api, options)
         self.images = Images(api, options, self.templates)
-        self.groups = Groups(api)
+        self.groups = SecurityGroups(api)
         self.roles = Roles(api, options)
         self._lock = threading.RLock()
         self._network: Network | None = None

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.aws import auth, compute, diagnostics, iam
 from dask_vmprovider.aws.api import Api
-from dask_vmprovider.aws.catalog import Machines
+from dask_vmprovider.aws.catalog import Catalog
 from dask_vmprovider.aws.images import DEFAULT_DISK_GB
 from dask_vmprovider.aws.launch import Launcher
 from dask_vmprovider.aws.leftovers import Leftovers
-from dask_vmprovider.aws.lookups import Surroundings
+from dask_vmprovider.aws.lookups import Lookups
 from dask_vmprovider.aws.options import EC2Options, check_spot_price
 from dask_vmprovider.aws.prices import Prices
 from dask_vmprovider.errors import VMProviderError
@@ -42,10 +42,10 @@ class EC2Provider:
         self.options = options
         self._api = api = Api(options)
         expected = options.machine_types(SCHEDULER) + options.machine_types(WORKER)
-        self._machines = Machines(api, expected)
-        self._surroundings = surroundings = Surroundings(api, options)
-        self._launcher = Launcher(api, options, surroundings)
-        self._leftovers = Leftovers(api, surroundings.groups, surroundings.roles)
+        self._catalog = Catalog(api, expected)
+        self._lookups = lookups = Lookups(api, options)
+        self._launcher = Launcher(api, options, lookups)
+        self._leftovers = Leftovers(api, lookups.groups, lookups.roles)
         self._prices = Prices(api)
 
     def site(self) -> Site:
@@ -68,17 +68,17 @@ class EC2Provider:
 
     def offerings(self, shape: Shape) -> list[Offering]:
         check_spot_price(shape.max_spot_price)
-        templates_type = self._surroundings.templates.get().machine_type
+        templates_type = self._lookups.templates.get().machine_type
         if templates_type and shape.machine_types == self.options.default_machine_types:
             shape = dataclasses.replace(shape, machine_types=(templates_type,))
-        found = self._machines.offerings(shape, list(self._surroundings.network().subnets))
+        found = self._catalog.offerings(shape, list(self._lookups.network().subnets))
         self._check_disks(found, shape)
         return found
 
     def catalogue(self, shape: Shape) -> list[Offering]:
         check_spot_price(shape.max_spot_price)
-        found = self._machines.catalogue(shape, list(self._surroundings.network().subnets))
-        usable = list(filter(self._surroundings.images.suits, found))
+        found = self._catalog.catalogue(shape, list(self._lookups.network().subnets))
+        usable = list(filter(self._lookups.images.suits, found))
         # The images that the shape is sure to need.
         arm = "aarch64" if shape.arm else "x86_64"
         self._check_disks(
@@ -90,17 +90,17 @@ class EC2Provider:
         """The shape's named machine types, or else the part of the catalogue that meets it."""
         if shape.machine_types:
             return self.offerings(shape)
-        return [each for each in self.catalogue(shape) if self._machines.meets(each, shape)]
+        return [each for each in self.catalogue(shape) if self._catalog.meets(each, shape)]
 
     def prepare(self, cluster: ClusterIdentity, offerings: Sequence[Offering]) -> None:
-        self._surroundings.prepare(cluster, offerings)
+        self._lookups.prepare(cluster, offerings)
 
     def launch(self, request: LaunchRequest) -> Launched:
         return self._launcher.launch(request)
 
     def list_vms(self, cluster_id: str | None) -> list[VM]:
         found = compute.describe(self._api, compute.marked(cluster_id))
-        self._surroundings.roles.notice(found)
+        self._lookups.roles.notice(found)
         return [compute.as_vm(each) for each in found]
 
     def delete(self, vms: Sequence[VM]) -> None:
@@ -143,7 +143,7 @@ class EC2Provider:
 
     def disk_size(self, offering: Offering, shape: Shape) -> int:
         try:
-            return int(self._surroundings.boot_disk(offering, shape)["VolumeSize"])
+            return int(self._lookups.boot_disk(offering, shape)["VolumeSize"])
         except VMProviderError:  # prepare or launch will say why
             return shape.disk_size or DEFAULT_DISK_GB
 
@@ -158,7 +158,7 @@ class EC2Provider:
 
     def diagnose(self) -> list[Finding]:
         return list(
-            diagnostics.Doctor(self._api, self.options, self._surroundings, self.fitting).findings()
+            diagnostics.Diagnostics(self._api, self.options, self._lookups, self.fitting).findings()
         )
 
     def console_url(self, cluster_id: str) -> str:
@@ -172,17 +172,17 @@ class EC2Provider:
 
     def check_control(self, cluster: ClusterIdentity, group: Group, offering: Offering) -> None:
         request = iam.sample_request(cluster, group, offering)
-        iam.check_control(self._api, self.options, lambda: self._surroundings.arguments(request))
+        iam.check_control(self._api, self.options, lambda: self._lookups.arguments(request))
 
     def _check_disks(self, offerings: Sequence[Offering], shape: Shape) -> None:
         """``prepare`` is not told the shape, and a launch is too late."""
         if shape.disk_size or shape.extras or self.options.launch_template:
             for each in {(o.architecture, bool(o.gpus)): o for o in offerings}.values():
-                self._surroundings.boot_disk(each, shape)
+                self._lookups.boot_disk(each, shape)
 
     def _disk_price(self, offering: Offering, shape: Shape) -> float | None:
         try:
-            disk = self._surroundings.boot_disk(offering, shape)
+            disk = self._lookups.boot_disk(offering, shape)
         except VMProviderError as error:
             logger.debug("The disk of %s is unknown: %s", offering, error)
             return None

@@ -63,7 +63,7 @@ def to_vm(instance: Json) -> VM:
 
 
 @dataclass
-class _Whereabouts:
+class _KnownZones:
     zones: set[str] = field(default_factory=set)
     surveyed: float = -math.inf
 
@@ -74,12 +74,12 @@ class Inventory:
     def __init__(self, api: Api) -> None:
         self._api = api
         self._lock = threading.Lock()
-        self._clusters: dict[str | None, _Whereabouts] = {}
+        self._clusters: dict[str | None, _KnownZones] = {}
         self._seen: set[str] = set()
 
     def expect(self, cluster_id: str, zone: str) -> None:
         with self._lock:
-            self._clusters.setdefault(cluster_id, _Whereabouts()).zones.add(zone)
+            self._clusters.setdefault(cluster_id, _KnownZones()).zones.add(zone)
 
     def survey_next(self) -> None:
         """Have the next listing search every zone."""
@@ -93,7 +93,7 @@ class Inventory:
     def instances(self, cluster_id: str | None) -> list[Json]:
         wanted, now = label_filter(cluster_id), time.monotonic()
         with self._lock:
-            known = self._clusters.get(cluster_id) or _Whereabouts()
+            known = self._clusters.get(cluster_id) or _KnownZones()
             zones = sorted(known.zones) if now - known.surveyed < SURVEY_SECONDS else []
         if zones:
             return [each for zone in zones for each in self._list(wanted, zone)]

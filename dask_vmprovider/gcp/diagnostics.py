@@ -67,9 +67,9 @@ def _network(project: Project) -> str:
     return f"Subnet: {', '.join(project.subnet(region).path for region in regions)}."
 
 
-def _fleet(project: Project) -> list[tuple[Offering, int, bool]]:
+def _planned(project: Project) -> list[tuple[Offering, int, bool]]:
     """For each role, a machine that it could get, how many, and whether they are spot."""
-    options, fleet = project.options, []
+    options, planned = project.options, []
     for role, count in ((SCHEDULER, 1), (WORKER, max(options.n_workers, 1))):
         shape = options.shape(role)
         if shape.machine_types:
@@ -87,23 +87,23 @@ def _fleet(project: Project) -> list[tuple[Offering, int, bool]]:
                 f"No machine in these zones fits the {role}.", "Ask for less, or change zone."
             )
         smallest = min(found, key=lambda each: (each.gpus, each.cpus, each.memory))
-        fleet.append((smallest, count, shape.spot_policy != "on-demand"))
-    return fleet
+        planned.append((smallest, count, shape.spot_policy != "on-demand"))
+    return planned
 
 
 def _machines(project: Project) -> str:
-    return f"On sale: {', '.join(dict.fromkeys(str(each[0]) for each in _fleet(project)))}."
+    return f"On sale: {', '.join(dict.fromkeys(str(each[0]) for each in _planned(project)))}."
 
 
 def _quota(project: Project) -> str:
-    fleet = [each for each in _fleet(project) if not tpu_catalog.is_slice(each[0].machine_type)]
-    region = names.region_of(fleet[0][0].zone)
+    planned = [each for each in _planned(project) if not tpu_catalog.is_slice(each[0].machine_type)]
+    region = names.region_of(planned[0][0].zone)
     reply = project.api.call("regions.get", region=region, fields="quotas")
     quotas = {each["metric"]: each for each in reply.get("quotas", ())}
     if not quotas:
         return f"Unknown: Compute Engine does not report the quotas of {region} just now."
     needs: dict[str, int] = {}
-    for offering, count, spot in fleet:
+    for offering, count, spot in planned:
         family = families.family(offering.machine_type)
         cpus = f"{family.upper()}_CPUS"
         if family in ("e2", "n1") and not quotas.get(cpus, {}).get("limit"):

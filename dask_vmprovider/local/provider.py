@@ -80,7 +80,7 @@ class LocalProvider:
             with contextlib.suppress(FileNotFoundError):
                 stamp = _read(vm.id)["process"]
                 if hasattr(os, "getpgrp") and os.getpgrp() == stamp[0]:
-                    # A detached cluster's fleet is deleting its own VM, and will not get far.
+                    # A detached cluster's controller is deleting its own VM, and will not get far.
                     shutil.rmtree(_root(vm.id), ignore_errors=True)
                     guest.cut_power(os.getpgrp())
                 self._cut_power(vm.id)

@@ -12,7 +12,7 @@ _SESSION = botocore.session.get_session()
 
 
 class Driver:
-    """A provider and one cluster, driven as the fleet drives them."""
+    """A provider and one cluster, driven as the controller drives them."""
 
     def __init__(self, **arguments):
         self.options = EC2Options.load(arguments)

@@ -13,7 +13,7 @@ from tests.clouds.web import Server
 
 
 class Driver:
-    """A provider and one cluster, driven as a fleet would."""
+    """A provider and one cluster, driven as a controller would."""
 
     def __init__(self, **options):
         self.options = GCPOptions.load(options)
