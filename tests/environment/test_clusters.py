@@ -9,9 +9,10 @@ import pytest
 from distributed import Client
 
 from dask_vmprovider import EC2Cluster, LocalVMCluster
-from dask_vmprovider.environment.conda_solver import micromamba
+from dask_vmprovider.agent.install import download
+from dask_vmprovider.environment.conda_solver import micromamba_sources
 from dask_vmprovider.errors import IndexUnreachableError, InstallError
-from tests.environment.kit import make_wheel, write
+from tests.environment.kit import HERE, make_wheel, write
 
 pytestmark = [
     pytest.mark.slow,
@@ -34,7 +35,9 @@ def ec2(start_cloud):
 def oldest_python(tmp_path):
     """The oldest Python that an image may have."""
     prefix = tmp_path / "image"
-    create = [micromamba(), "create", "--yes", "--no-rc", "--prefix", prefix]
+    source = micromamba_sources()["linux-64" if HERE == "x86_64" else "linux-aarch64"]
+    micromamba = download.program("micromamba", source, tmp_path)
+    create = [micromamba, "create", "--yes", "--no-rc", "--prefix", prefix]
     create += ["--root-prefix", tmp_path / "mamba", "--channel", "conda-forge", "python=3.8"]
     subprocess.run(create, check=True, capture_output=True)
     return str(prefix / "bin" / "python")
