@@ -33,7 +33,7 @@ class Options(EnvironmentOptions):
     """Whether the VMs are processes on this computer, and so share its platform."""
 
     n_workers: int = option(
-        0, values.vm_count, "How many worker VMs to start with: 10,000 at most."
+        0, values.vm_count, "How many worker VMs to start with. At most 10,000."
     )
     name: str | None = option(None, parse.text, "The cluster's name. By default `dask-ID`.")
     wait_for_workers: bool | int | float = option(
