@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Mapping
 
 from .journal import Journal
 from .steps import Failure
@@ -31,15 +31,18 @@ class Link:
         self._journal = journal
         self._changed = changed
         self._state: dict[str, Any] = {"stage": "booting"}
+        """Replaced whole and never changed, so a report reads it with no lock."""
+        self._telling = threading.Lock()
         self._urgent = threading.Event()
         self._sending = threading.Lock()
         threading.Thread(target=self._keep_reporting, daemon=True).start()
 
     def tell(self, **news: Any) -> None:
-        state = {**self._state, **news}
-        if json.dumps(state) != json.dumps(self._state):
-            self._state = state
-            self._urgent.set()
+        with self._telling:
+            state = {**self._state, **news}
+            if json.dumps(state) != json.dumps(self._state):
+                self._state = state
+                self._urgent.set()
 
     def report(self) -> bool:
         """Send what is new now, and say whether the hub took it."""
@@ -66,8 +69,9 @@ class Link:
                 self._changed.set()
             return True
 
-    def fetch(self, name: str) -> Path:
-        digest: str = self.manifest["files"][name]
+    def fetch(self, manifest: Mapping[str, Any], name: str) -> Path:
+        """A file of the manifest that is being installed, which may no longer be the newest."""
+        digest: str = manifest["files"][name]
         blob = self._home / "blobs" / digest
         attempts = 5
         while not blob.exists():

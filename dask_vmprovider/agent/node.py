@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from .journal import Journal
 from .link import Link
 from .process import DaskProcess
 from .steps import Context, Failure, Runtime
+from .workers import Workers, has_crashed
 
 _TROUBLE_PAUSE = 60
 
@@ -22,7 +24,9 @@ class Node:
     def __init__(self, home: Path, link: Link, journal: Journal, changed: threading.Event) -> None:
         self.cloud = clouds.Cloud()
         self.scheduler: DaskProcess | None = None
-        self.workers: list[DaskProcess] = []
+        self._workers = Workers()
+        self._has_joined = False
+        """Whether all its workers have started, and some Dask process has run ever since."""
         self._controller: DaskProcess | None = None
         self._has_taken_control = False
         self._home = home
@@ -33,6 +37,11 @@ class Node:
         self._generation: str | None = None
         self._env: dict[str, str] = {}
         self._last_trouble: dict[str, float] = {}
+        self._troubles = threading.Lock()
+
+    @property
+    def workers(self) -> list[DaskProcess]:
+        return self._workers.processes
 
     @property
     def _is_scheduler(self) -> bool:
@@ -48,20 +57,18 @@ class Node:
         if self._is_scheduler:
             if self.scheduler is None:
                 self.scheduler = self._spawn(manifest, "scheduler", manifest["scheduler"])
-            if self._has_exited(self.scheduler, "scheduler"):
+            if self.scheduler.status is not None:
+                if has_crashed(self.scheduler):
+                    raise self._failure_of(self.scheduler, "scheduler")
                 return False
             has_controller = self._keep_controller(manifest)
             if self.scheduler.ready is None or not has_controller:
                 return True
         self._keep_workers(manifest)
-        started = sum(worker.ready is not None for worker in self.workers)
-        if started == manifest["groups"][self._link.orders["group"]]["processes"]:
-            ready = self.scheduler.ready if self.scheduler else {}
-            self._link.tell(stage="joined", generation=self._generation, ready=ready)
         return True
 
     def stop(self) -> None:
-        self._stop_workers()
+        self._workers.stop(for_good=True)
         if self.scheduler:
             self.scheduler.stop()
 
@@ -86,12 +93,14 @@ class Node:
     def _install(self, manifest: Mapping[str, Any]) -> None:
         self._link.tell(stage="installing")
         self._journal.hide(manifest["secrets"] + manifest["environment_secrets"])
-        self._stop_workers()
+        self._workers.stop()
+        self._has_joined = False
         if self._generation is None:
             self.cloud = clouds.load(manifest["cloud"])
             if manifest["forward_credentials"]:
                 self._env = self.cloud.serve_credentials(lambda: self._link.orders["credentials"])
-        context = Context(self._home, self.cloud, self._journal.system, self._link.fetch)
+        fetch = functools.partial(self._link.fetch, manifest)
+        context = Context(self._home, self.cloud, self._journal.system, fetch)
         bootstrap.run_once(manifest["extra_bootstrap"], manifest["env_vars"], context)
         context.gpus = manifest["groups"][self._link.orders["group"]]["gpus"]
         if context.gpus:
@@ -108,15 +117,17 @@ class Node:
         spec, process = manifest.get("controller"), self._controller
         if not spec or self._link.orders["ended"]:
             return True
-        if process and process.ready and not self._has_taken_control:
-            raise Failure("identity", **process.ready["refusal"])
-        self._has_taken_control |= bool(process and process.ready is not None)
-        if process and process.status is not None and not self._has_taken_control:
-            cause = f"The controller exited with status {process.status} as it started."
+        # Once each, since its threads may set them at any moment.
+        status, ready = (process.status, process.ready) if process else (None, None)
+        if ready and not self._has_taken_control:
+            raise Failure("identity", **ready["refusal"])
+        self._has_taken_control |= ready is not None
+        if status is not None and not self._has_taken_control:
+            cause = f"The controller exited with status {status} as it started."
             raise Failure(
                 "crash", cause, "detached=True needs dask_vmprovider's dependencies on the VM."
             )
-        if process is None or process.status is not None:
+        if process is None or status is not None:
             time.sleep(1 if process else 0)
             whole = {
                 **spec,
@@ -127,23 +138,36 @@ class Node:
         return self._has_taken_control
 
     def _keep_workers(self, manifest: Mapping[str, Any]) -> None:
-        if any(self._has_exited(worker, "worker") for worker in self.workers):
-            # They closed in good order: retired, or left by a scheduler that restarts.
+        """Start the workers, and again each one that exits, for as long as the hub wants the VM."""
+        exited = self._workers.take_exited()
+        if self._has_joined and not (self.scheduler or self._workers.running):
+            self._has_joined = False
             self._link.tell(stage="starting")
-            self._stop_workers()
-            self._link.report()
+        if exited:
+            self._link.report()  # a drain may have closed them, and the orders not say so yet
+        for process in filter(has_crashed, exited):
+            failure = self._failure_of(process, "worker")
+            # A VM that fails is deleted undrained, with all that its other processes hold.
+            if not self._has_joined and self._link.orders["wanted"]:
+                raise failure
+            self._journal.system(failure.cause, error=True)
+            self._tell_trouble(failure)
         group = manifest["groups"][self._link.orders["group"]]
-        if not self.workers and self._link.orders["wanted"]:
+        if self._link.orders["wanted"]:
             spec = {
                 **group,
                 "claim": self._link.orders["name"],
                 "host": self._link.hub.local_address,
                 "scheduler": manifest["scheduler_address"],
             }
-            self.workers = [
-                self._spawn(manifest, "worker", {**spec, "index": index})
-                for index in range(group["processes"])
-            ]
+            self._workers.start_missing(
+                group["processes"],
+                lambda index: self._spawn(manifest, "worker", {**spec, "index": index}),
+            )
+        if self._workers.running == group["processes"]:
+            self._has_joined = True
+            ready = self.scheduler.ready if self.scheduler else {}
+            self._link.tell(stage="joined", generation=self._generation, ready=ready)
 
     def _spawn(
         self, manifest: Mapping[str, Any], role: str, spec: Mapping[str, Any]
@@ -163,25 +187,20 @@ class Node:
             env = {**gpus.visible_to(spec["index"], spec["processes"], spec["gpus"]), **env}
         return DaskProcess(self._runtime, self._home, whole, env, self._log, self._changed)
 
-    def _has_exited(self, process: DaskProcess, role: str) -> bool:
-        if process.status is None:
-            return False
+    def _failure_of(self, process: DaskProcess, role: str) -> Failure:
+        assert process.status is not None
         started = process.ready is not None
-        if process.status or not started:
-            raise trouble.of_exit(role, process.status, started, self._journal.tail())
-        return True
-
-    def _stop_workers(self) -> None:
-        workers, self.workers = self.workers, []
-        for worker in workers:
-            worker.ask_to_stop()
-        for worker in workers:
-            worker.stop()
+        return trouble.of_exit(role, process.status, started, self._journal.tail())
 
     def _log(self, line: str) -> None:
         self._journal.dask(line)
         found = trouble.in_line(line)
-        now = time.time()
-        if found and now - self._last_trouble.get(found.kind, 0) > _TROUBLE_PAUSE:
-            self._last_trouble[found.kind] = now
-            self._link.tell(trouble={**self.describe(found), "at": now})
+        if found:
+            self._tell_trouble(found)
+
+    def _tell_trouble(self, found: Failure) -> None:
+        with self._troubles:  # each process's log has a thread of its own
+            now = time.time()
+            if now - self._last_trouble.get(found.kind, 0) > _TROUBLE_PAUSE:
+                self._last_trouble[found.kind] = now
+                self._link.tell(trouble={**self.describe(found), "at": now})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import queue
 import subprocess
 import threading
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from typing import Any, Callable, Mapping
 from .steps import Failure, Runtime
 
 _LAUNCH = "import sys; sys.path.append(sys.argv.pop()); import dask_vm_agent.runner as r; r.main()"
+_STOP_SECONDS = 10
 
 
 class DaskProcess:
@@ -30,10 +32,13 @@ class DaskProcess:
         self.ready: dict[str, Any] | None = None
         """What the process said of itself, once it has started."""
         self.status: int | None = None
+        """Its exit status. Once that is set, ``ready`` is final, so read this first."""
         self._changed = changed
         self._numbers = itertools.count()
         self._replies: dict[int, Future[Any]] = {}
-        self._writing = threading.Lock()
+        self._requests: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
+        self._is_open = True
+        self._lock = threading.Lock()
         command, environment = runtime.command(["-c", _LAUNCH, str(home / "agent.zip")], env)
         (home / "work").mkdir(exist_ok=True)
         try:
@@ -49,70 +54,92 @@ class DaskProcess:
             )
         except OSError as error:
             raise Failure("crash", f"Python could not be started: {error}.") from error
-        self._logger = threading.Thread(target=self._copy_log, args=(log,), daemon=True)
-        self._logger.start()
-        threading.Thread(target=self._read_replies, args=(log,), daemon=True).start()
-        threading.Thread(target=self._await_exit, daemon=True).start()
-        with contextlib.suppress(OSError):
-            self._send(spec)
+        self._readers = [_start(self._copy_log, log), _start(self._read_replies, log)]
+        _start(self._write_requests, json.dumps(spec))
+        _start(self._await_exit)
 
     def ask(self, operation: str, arguments: Mapping[str, Any], timeout: float) -> Any:
         """Raises OSError if the process is gone, too busy to answer, or fails to."""
-        number = next(self._numbers)
-        reply = self._replies[number] = Future()
+        reply: Future[Any] = Future()
+        with self._lock:
+            if not self._is_open:
+                raise BrokenPipeError("Dask is not running")
+            number = next(self._numbers)
+            self._replies[number] = reply
+            self._requests.put({"number": number, "operation": operation, "arguments": arguments})
         try:
-            self._send({"number": number, "operation": operation, "arguments": arguments})
             return reply.result(timeout)
         except NoReply:
             raise TimeoutError("Dask did not answer") from None
         finally:
-            del self._replies[number]
+            self._take_reply(number)
 
     def ask_to_stop(self) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
+        with self._lock:
+            self._is_open = False
+            self._requests.put(None)
 
     def stop(self) -> None:
         self.ask_to_stop()
         try:
-            self._process.wait(10)
+            self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
 
-    def _send(self, message: Mapping[str, Any]) -> None:
+    def _take_reply(self, number: int) -> Future[Any] | None:
+        with self._lock:
+            return self._replies.pop(number, None)
+
+    def _write_requests(self, spec: str) -> None:
+        """In a thread of its own, since a write blocks for as long as the process does not read."""
         assert self._process.stdin
-        with self._writing:
-            if self._process.stdin.closed:
-                raise BrokenPipeError("Dask is stopping")
-            self._process.stdin.write(json.dumps(message) + "\n")
-            self._process.stdin.flush()
+        with contextlib.suppress(OSError), self._process.stdin as stdin:
+            print(spec, file=stdin, flush=True)
+            for request in iter(self._requests.get, None):
+                if request["number"] in self._replies:  # or else its asker has given up
+                    print(json.dumps(request), file=stdin, flush=True)
 
     def _copy_log(self, log: Callable[[str], None]) -> None:
         stderr = self._process.stderr
         assert stderr
-        for line in iter(lambda: stderr.readline(1 << 16), ""):
-            log(line.rstrip())
+        with stderr:
+            for line in iter(lambda: stderr.readline(1 << 16), ""):
+                log(line.rstrip())
 
     def _read_replies(self, log: Callable[[str], None]) -> None:
         assert self._process.stdout
-        for line in self._process.stdout:
-            # A container's entry point may print before Python takes over.
-            if not line.startswith('{"dask-vm"'):
-                log(line.rstrip())
-                continue
-            message = json.loads(line)["dask-vm"]
-            reply = self._replies.get(message.get("number"))
-            if "ready" in message:
-                self.ready = message["ready"]
-                self._changed.set()
-            elif reply and "error" in message:
-                reply.set_exception(OSError(message["error"]))
-            elif reply:
-                reply.set_result(message["result"])
+        with self._process.stdout as stdout:
+            for line in stdout:
+                # A container's entry point may print before Python takes over.
+                if not line.startswith('{"dask-vm"'):
+                    log(line.rstrip())
+                    continue
+                message = json.loads(line)["dask-vm"]
+                reply = self._take_reply(message.get("number"))
+                if "ready" in message:
+                    self.ready = message["ready"]
+                    self._changed.set()
+                elif reply and "error" in message:
+                    reply.set_exception(OSError(message["error"]))
+                elif reply:
+                    reply.set_result(message["result"])
 
     def _await_exit(self) -> None:
         status = self._process.wait()
-        self._logger.join(1)  # its last words say why
+        # Its last words say whether it had started, and why it ended. A child that it left
+        # behind may keep the pipes open.
+        for reader in self._readers:
+            reader.join(1)
+        self.ask_to_stop()
+        with self._lock:
+            unanswered, self._replies = self._replies, {}
+        for reply in unanswered.values():
+            reply.set_exception(BrokenPipeError("Dask has exited"))
         self.status = status
         self._changed.set()
+
+
+def _start(job: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=job, args=arguments, daemon=True)
+    thread.start()
+    return thread
