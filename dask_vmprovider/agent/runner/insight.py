@@ -10,7 +10,7 @@ import time
 from typing import Any, Callable, Sequence
 
 from distributed import Scheduler
-from distributed.compatibility import PeriodicCallback
+from tornado.ioloop import PeriodicCallback
 
 from .drain import claim_of
 

@@ -1,4 +1,4 @@
-"""Starting the scheduler, and telling the fleet what it sees."""
+"""Starting the scheduler, and telling the controller what it sees."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, Callable, Mapping
 from distributed import Scheduler
 
 from . import insight, security_of
+from .activity import Activity
 from .drain import Drains, claim_of
 from .modules import ModuleWatch
 
@@ -31,9 +32,11 @@ async def start(
         # The dashboard asks for no certificate, so the hub's pipe is the only way to it.
         "dashboard_address": "127.0.0.1:0",
     }
-    scheduler = await Scheduler(**{**options, **spec["options"]})
-    drains = Drains(scheduler)
-    operations["overview"] = lambda leaving: _overview(scheduler, drains, leaving)
+    scheduler: Any = Scheduler(**{**options, **spec["options"]})
+    # Before it listens, since workers may be waiting for it.
+    drains, activity = Drains(scheduler), Activity(scheduler)
+    await scheduler
+    operations["overview"] = lambda leaving: _overview(scheduler, drains, activity, leaving)
     operations["cordon"] = drains.cordon
     operations.update(insight.operations(scheduler, spec["secrets"]))
     operations["forget_changed_modules"] = ModuleWatch().forget_changed
@@ -49,7 +52,9 @@ async def start(
     }
 
 
-def _overview(scheduler: Scheduler, drains: Drains, leaving: list[str]) -> dict[str, Any]:
+def _overview(
+    scheduler: Scheduler, drains: Drains, activity: Activity, leaving: list[str]
+) -> dict[str, Any]:
     drains.update(set(leaving))
     # An open connection proves nothing when a laptop sleeps. Heartbeats do.
     heartbeats = [
@@ -64,7 +69,8 @@ def _overview(scheduler: Scheduler, drains: Drains, leaving: list[str]) -> dict[
                 "address": worker.address,
                 "status": worker.status.name,
                 "threads": worker.nthreads,
-                "running": len(worker.processing),
+                "running": len(worker.processing) + activity.running_on(worker),
+                "actors": len(worker.actors),
                 "results": len(worker.has_what),
                 "bytes": worker.nbytes,
                 "memory_limit": worker.memory_limit or 0,
@@ -73,7 +79,8 @@ def _overview(scheduler: Scheduler, drains: Drains, leaving: list[str]) -> dict[
         },
         "drains": drains.states,
         "demand": _demand(scheduler),
-        "activity": scheduler.transition_counter,
+        "activity": activity.counter(),
+        "calls": activity.running,
         "client_silence": max(0, time.time() - max(heartbeats)) if heartbeats else None,
     }
 
