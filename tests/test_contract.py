@@ -19,7 +19,8 @@ from dask_vmprovider.model import (
     Shape,
     VMState,
 )
-from dask_vmprovider.session import starting, teardown
+from dask_vmprovider.session import start as starting
+from dask_vmprovider.session import teardown
 from dask_vmprovider.transport import tls
 from tests import fourth_cloud, kit
 

@@ -15,10 +15,10 @@ from dask_vmprovider.agent.hub.state import Hub
 from dask_vmprovider.agent.wire import tls_context
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.boot.cloudinit import Boot
-from dask_vmprovider.controller.loop import Fleet
+from dask_vmprovider.controller.core import Fleet
 from dask_vmprovider.model import SCHEDULER, VM, Offering, VMState
 from dask_vmprovider.provider import Launched
-from dask_vmprovider.session import starting
+from dask_vmprovider.session import start as starting
 from dask_vmprovider.transport.hub_client import HubClient
 from tests import kit
 

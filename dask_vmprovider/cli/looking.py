@@ -15,7 +15,7 @@ from dask_vmprovider.manage import reading
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Details, Usage, WorkerGroup
 from dask_vmprovider.placement.cost import dollars
-from dask_vmprovider.session import starting
+from dask_vmprovider.session import start as starting
 from dask_vmprovider.ui.progress.board import clock
 
 

@@ -22,10 +22,11 @@ from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, Unreac
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
-from dask_vmprovider.session import attaching, recorded_options
+from dask_vmprovider.session import attach as attaching
 from dask_vmprovider.session import logs as vm_logs
+from dask_vmprovider.session import recorded_options
+from dask_vmprovider.session.core import Deployment
 from dask_vmprovider.session.jobs import Job
-from dask_vmprovider.session.life import Deployment
 
 _LATEST = 120
 """Seconds by which a VM's lines may reach the hub after another's, clock skew included."""

@@ -21,7 +21,7 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.session import jobs
-from dask_vmprovider.session.past import Past
+from dask_vmprovider.session.history import Past
 from dask_vmprovider.ui.report import gather
 
 if TYPE_CHECKING:

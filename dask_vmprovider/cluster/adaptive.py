@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_vmprovider.controller.demand import DEFAULT_MAXIMUM, Policy
-from dask_vmprovider.controller.roll import Pool
-from dask_vmprovider.controller.steering import threads_per_vm
+from dask_vmprovider.controller.reconcile import threads_per_vm
+from dask_vmprovider.controller.state import Pool
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import Declared, option
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.core import Deployment
 
 
 def _bound(value: Any) -> int:

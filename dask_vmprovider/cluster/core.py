@@ -23,19 +23,19 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.placement.cost import Cost
+from dask_vmprovider.session import attach as attaching
 from dask_vmprovider.session import (
-    attaching,
     changes,
     jobs,
     logs,
     notices,
     pausing,
-    pools,
     reaper,
     recorded_options,
-    starting,
 )
-from dask_vmprovider.session.past import Past
+from dask_vmprovider.session import groups as pools
+from dask_vmprovider.session import start as starting
+from dask_vmprovider.session.history import Past
 
 
 class _Plan:

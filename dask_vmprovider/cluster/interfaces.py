@@ -10,7 +10,7 @@ from distributed.deploy.spec import ProcessInterface
 
 from dask_vmprovider.controller.claims import Claim
 from dask_vmprovider.model import SCHEDULER, VM, Shape, Stage
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.core import Deployment
 
 
 class VMInterface(ProcessInterface):

@@ -23,8 +23,9 @@ from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.cluster.interfaces import VMInterface
 from dask_vmprovider.errors import ConfigurationError, LeakError, UnreachableError
 from dask_vmprovider.model import WORKER
-from dask_vmprovider.session import attaching, starting
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session import attach as attaching
+from dask_vmprovider.session import start as starting
+from dask_vmprovider.session.core import Deployment
 from dask_vmprovider.transport.tls import Keys
 
 _DISCONNECT_SECONDS = 3

@@ -16,8 +16,9 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.model import VM
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import attaching, finding, recorded_options
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session import attach as attaching
+from dask_vmprovider.session import finding, recorded_options
+from dask_vmprovider.session.core import Deployment
 
 CANNOT_BE_ASKED = (RecordError, ClusterEndedError, UnreachableError, WaitTimeoutError)
 """What attaching raises for a cluster that the cloud lists."""

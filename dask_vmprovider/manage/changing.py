@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from dask_vmprovider import store
 from dask_vmprovider.controller.demand import Policy
-from dask_vmprovider.controller.hub_line import ended_because
-from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.controller.replication import ended_because
+from dask_vmprovider.controller.state import Pool
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, RecordError
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account
@@ -20,7 +20,7 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import SPOT_ALIAS, spot_policy
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.session import changes, notices, pausing, teardown, waits
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.core import Deployment
 
 if TYPE_CHECKING:
     from dask_vmprovider.cluster.core import VMCluster

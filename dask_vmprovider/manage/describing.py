@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.manage.views import Amount, Node, Summary, Usage, Utilization, WorkerGroup
 from dask_vmprovider.model import (

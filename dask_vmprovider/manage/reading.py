@@ -26,8 +26,8 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import notices, recorded_options
-from dask_vmprovider.session.life import Deployment
-from dask_vmprovider.session.past import Past
+from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session.history import Past
 from dask_vmprovider.ui import report
 from dask_vmprovider.ui.report import gather
 from dask_vmprovider.ui.report.model import Change

@@ -7,12 +7,12 @@ from typing import Any
 
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.controller.state import Pool
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, WORKER, Group, SpotPolicy, Stage
 from dask_vmprovider.options.declare import nearest
-from dask_vmprovider.session import pools
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session import groups as pools
+from dask_vmprovider.session.core import Deployment
 
 
 def pool_named(deployment: Deployment, name: str) -> Pool:

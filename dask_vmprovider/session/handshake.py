@@ -12,7 +12,7 @@ from dask_vmprovider.agent.wire import Refused
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.loop import Fleet
+from dask_vmprovider.controller.core import Fleet
 from dask_vmprovider.errors import (
     BootError,
     OutOfDiskError,

@@ -16,7 +16,7 @@ from dask_vmprovider.agent.wire import Refused
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.errors import ConfigurationError, UnreachableError, WaitTimeoutError
 from dask_vmprovider.options import parse
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.core import Deployment
 
 KEEP_OUTPUT = 3600.0
 _RECONNECT_SECONDS = 120

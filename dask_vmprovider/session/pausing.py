@@ -9,8 +9,9 @@ from dask_vmprovider.abilities import Pausing, require
 from dask_vmprovider.errors import ConfigurationError, WaitTimeoutError
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Stage, VMState
 from dask_vmprovider.retry import pauses
-from dask_vmprovider.session import attaching, notices, waits
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session import attach as attaching
+from dask_vmprovider.session import notices, waits
+from dask_vmprovider.session.core import Deployment
 
 
 def pause(deployment: Deployment) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from dask_vmprovider.agent.hub.watchdog import in_words
-from dask_vmprovider.controller.roll import Pool, Roll
+from dask_vmprovider.controller.state import Pool, Roll
 from dask_vmprovider.errors import (
     BudgetError,
     CredentialsError,

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import PriceList
 from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.controller.state import Pool
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import WORKER, Stage
-from dask_vmprovider.session.life import Deployment
-from dask_vmprovider.session.past import Past
+from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session.history import Past
 from dask_vmprovider.ui.progress import board
 from dask_vmprovider.ui.progress.notebook import table_html
 from dask_vmprovider.ui.report import gather

@@ -28,7 +28,7 @@ async def start(spec: Mapping[str, Any], operations: object) -> tuple[Controller
         library.extractall(folder)
     sys.path.insert(0, str(folder))
     errors = importlib.import_module("dask_vmprovider.errors")
-    resident = importlib.import_module("dask_vmprovider.session.resident")
+    resident = importlib.import_module("dask_vmprovider.session.detached")
     try:
         return Controller(resident.Resident(spec["record"], spec["hub"], spec["checks"])), {}
     except errors.VMProviderError as error:

@@ -6,7 +6,7 @@ import time
 from typing import NamedTuple
 
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.model import Stage
 
 _MOST_ROWS = 8

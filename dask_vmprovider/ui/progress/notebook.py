@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from html import escape
 
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.ui.progress import board
 from dask_vmprovider.ui.progress.plain import Progress
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.controller.claims import Event
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 
 _MOST_LINES = 4
 

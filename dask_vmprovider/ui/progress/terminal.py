@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.model import Stage
 from dask_vmprovider.ui.progress import board
 from dask_vmprovider.ui.progress.plain import PlainProgress

@@ -11,15 +11,14 @@ from dask_vmprovider import clouds
 from dask_vmprovider._support import codec
 from dask_vmprovider.model import SCHEDULER, Price, Stage
 from dask_vmprovider.placement import cost
+from dask_vmprovider.session.history import Past
 from dask_vmprovider.session.logs import group_of
-from dask_vmprovider.session.past import Past
-from dask_vmprovider.ui.report.document import Report
-from dask_vmprovider.ui.report.model import Change, Life, Sample
+from dask_vmprovider.ui.report.model import Change, Life, Report, Sample
 
 if TYPE_CHECKING:
     from dask_vmprovider.options.cluster import Options
     from dask_vmprovider.provider import Provider
-    from dask_vmprovider.session.life import Deployment
+    from dask_vmprovider.session.core import Deployment
     from dask_vmprovider.store import Record
 
 _CLUSTER_STATES = {Stage.JOINED: "running", Stage.PAUSED: "paused", Stage.DELETED: "ended"}

@@ -7,7 +7,7 @@ import logging
 from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.controller import demand, plan
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.roll import Pool, Roll
+from dask_vmprovider.controller.state import Pool, Roll
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import Stage
 from dask_vmprovider.options.cluster import Options

@@ -14,11 +14,11 @@ from dask_vmprovider.agent.steps import TAIL_LINES
 from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.hub_line import HubLine, ended_because
-from dask_vmprovider.controller.launcher import Launcher
-from dask_vmprovider.controller.lister import Lister
-from dask_vmprovider.controller.roll import Roll
-from dask_vmprovider.controller.steering import Steering
+from dask_vmprovider.controller.launches import Launcher
+from dask_vmprovider.controller.listings import Lister
+from dask_vmprovider.controller.reconcile import Steering
+from dask_vmprovider.controller.replication import HubLine, ended_because
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.errors import UnreachableError, VMProviderError
 from dask_vmprovider.model import SCHEDULER, VM, Stage
 from dask_vmprovider.options.cluster import Options

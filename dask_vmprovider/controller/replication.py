@@ -8,10 +8,11 @@ import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from dask_vmprovider.controller import orders, plan
-from dask_vmprovider.controller.board import Board
+from dask_vmprovider.controller import commands as orders
+from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.claims import Claim, host_names, loads_of, merge_reports
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
+from dask_vmprovider.controller.wire import Board
 from dask_vmprovider.errors import ClusterEndedError
 from dask_vmprovider.model import SCHEDULER, Stage, claim_name
 from dask_vmprovider.transport.hub_client import HubClient

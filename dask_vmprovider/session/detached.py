@@ -11,9 +11,9 @@ from typing import Any
 from dask_vmprovider import store
 from dask_vmprovider._support import codec
 from dask_vmprovider.abilities import SelfControl, require
-from dask_vmprovider.controller.hub_line import RESIDENT
+from dask_vmprovider.controller.replication import RESIDENT
 from dask_vmprovider.model import Group, Offering
-from dask_vmprovider.session import attaching
+from dask_vmprovider.session import attach as attaching
 from dask_vmprovider.transport.hub_client import HubClient
 
 _HEARING_SECONDS = 2.5

@@ -18,7 +18,7 @@ from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import finding, teardown
-from dask_vmprovider.session.life import Deployment
+from dask_vmprovider.session.core import Deployment
 from dask_vmprovider.session.recorded_options import options_of, options_on_vm, where_to_look
 from dask_vmprovider.transport.hub_client import HubClient
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.controller.state import Pool
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, Group, Offering, Price
 from dask_vmprovider.options.cluster import Options

@@ -9,7 +9,7 @@ from typing import Any
 
 from dask_vmprovider._support import codec
 from dask_vmprovider.controller.demand import Policy
-from dask_vmprovider.controller.roll import Pool, Roll
+from dask_vmprovider.controller.state import Pool, Roll
 from dask_vmprovider.model import Price, Stage
 
 

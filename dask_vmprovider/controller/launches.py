@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.claims import Claim, Launch
-from dask_vmprovider.controller.roll import Pool, Roll
+from dask_vmprovider.controller.state import Pool, Roll
 from dask_vmprovider.errors import (
     BudgetError,
     CapacityError,

@@ -16,9 +16,9 @@ from dask_vmprovider import environment, store
 from dask_vmprovider._support import codec
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.boot.cloudinit import Boot
-from dask_vmprovider.controller.hub_line import HubLine, ended_because
-from dask_vmprovider.controller.loop import Fleet
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.core import Fleet
+from dask_vmprovider.controller.replication import HubLine, ended_because
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.errors import (
     ClusterEndedError,
     ConfigurationError,
@@ -32,7 +32,7 @@ from dask_vmprovider.model import Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import teardown
-from dask_vmprovider.session.past import Past
+from dask_vmprovider.session.history import Past
 from dask_vmprovider.transport.hub_client import HubClient
 from dask_vmprovider.ui import progress
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_vmprovider.controller.claims import Event
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import Price, Shape
 from dask_vmprovider.options.cluster import Options

@@ -10,7 +10,7 @@ from typing import Any
 
 from dask_vmprovider._support import codec
 from dask_vmprovider.controller.claims import Claim, Event
-from dask_vmprovider.controller.roll import Pool, Roll
+from dask_vmprovider.controller.state import Pool, Roll
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import Stage
 from dask_vmprovider.placement.cost import Spell

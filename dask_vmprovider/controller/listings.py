@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.roll import Roll
+from dask_vmprovider.controller.state import Roll
 from dask_vmprovider.errors import TransientError, VMProviderError
 from dask_vmprovider.model import SCHEDULER, VM, VMState
 from dask_vmprovider.provider import Provider

@@ -11,16 +11,17 @@ from dask_vmprovider._support import codec
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import SelfControl, require
 from dask_vmprovider.boot import bundle
-from dask_vmprovider.controller.roll import Pool
+from dask_vmprovider.controller.state import Pool
 from dask_vmprovider.errors import LeakError, VMProviderError
 from dask_vmprovider.model import SCHEDULER, VM, WORKER, ClusterIdentity, Group
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import offerings
 from dask_vmprovider.provider import Provider, Site
-from dask_vmprovider.session import finding, notices, pools, reaper, waits
+from dask_vmprovider.session import finding, notices, reaper, waits
+from dask_vmprovider.session import groups as pools
+from dask_vmprovider.session.core import Deployment
 from dask_vmprovider.session.forwarding import Forwarder
 from dask_vmprovider.session.handshake import Handshake
-from dask_vmprovider.session.life import Deployment
 from dask_vmprovider.transport import tls
 from dask_vmprovider.transport.hub_client import HubClient
 
