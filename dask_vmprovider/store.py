@@ -17,12 +17,13 @@ import psutil
 from dask_vmprovider._support import codec
 from dask_vmprovider._support.folders import state_folder as state_folder
 from dask_vmprovider._support.folders import state_path, unusable
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.wire import write_atomically
 from dask_vmprovider.errors import RecordError
 from dask_vmprovider.model import ClusterIdentity, slug
 from dask_vmprovider.transport.tls import Keys
 
-FORMAT = 1
+FORMAT = protocol.VERSION
 _FOLDER = "clusters"
 _LOCK_SECONDS = 10
 

@@ -19,8 +19,7 @@ from dask_vmprovider.model import (
     Shape,
     VMState,
 )
-from dask_vmprovider.session import start as starting
-from dask_vmprovider.session import teardown
+from dask_vmprovider.session import groups, teardown
 from dask_vmprovider.transport import tls
 from tests import fourth_cloud, kit
 
@@ -94,7 +93,7 @@ def subject(request, start_cloud):
         start_cloud(kind, guests="none").listing_lag = 0.3
     subject = Subject(fourth_cloud.load() if kind == "fourth" else kit.cluster_class(kind), is_live)
     if is_live:
-        hourly = starting.plan(subject.options, subject.provider).hourly
+        hourly = groups.plan(subject.options, subject.provider).hourly
         assert hourly is not None, "the price is unknown: set the option `prices`"
         assert hourly * LIVE_LIFETIME / 3600 <= LIVE_CAP, "raise DASK_VM_LIVE_MAX_COST"
     yield subject

@@ -18,10 +18,10 @@ class Rig:
     def __init__(self, cloud, cluster):
         """The cloud has ``guests="scheduler"``."""
         self._cluster = cluster
-        self._deployment = cluster._deployment
+        self._session = cluster._session
         self._pid = cloud.scheduler_vm.guest.process.pid
         kit.until(lambda: all(vm.internal_ip for vm in cluster.workers.values()))
-        self._deployment.flush()  # the hub turns away addresses that it has not been told of
+        self._session.control.flush()  # the hub turns away addresses that it has not been told of
         self._addresses = [vm.private_address for vm in cloud.worker_vms]
         self._door = _door_of(cloud.worker_vms[0])
 
@@ -35,7 +35,7 @@ class Rig:
 
     def send_blob(self, megabytes):
         """Push a file of this size as the client does, and return its hash."""
-        with tempfile.NamedTemporaryFile() as file, self._deployment.hub() as hub:
+        with tempfile.NamedTemporaryFile() as file, self._session.hub() as hub:
             seen = hashlib.sha256()
             for _ in range(megabytes):
                 file.write(piece := os.urandom(10**6))
@@ -49,7 +49,7 @@ class Rig:
 
     def heard(self):
         """The VMs whose last stage, and whose last log line, have reached the client."""
-        self._deployment.flush()
+        self._session.control.flush()
         stage = agents.STAGES[-1]
         last_line = f"{stage} {agents.LINES_A_REPORT - 1:060}"
         logs = self._cluster.get_logs(cluster=False, scheduler=False)

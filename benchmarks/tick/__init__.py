@@ -1,1 +1,1 @@
-"""The cost of one tick of the fleet, by the number of claims."""
+"""The cost of one tick of the controller, by the number of claims."""

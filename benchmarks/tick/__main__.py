@@ -1,4 +1,4 @@
-"""The processor time of a fleet's tick, with the hub's poll and board, by the number of claims."""
+"""The processor time of a controller's tick, with its poll of the hub, by the number of claims."""
 
 import argparse
 import statistics
@@ -7,7 +7,7 @@ from benchmarks import processes, tables
 from benchmarks.tick.phases import PHASES, TICKS, ticks
 
 MOST_A_CLAIM = 1.5
-"""How much dearer a claim may be in the large fleet, as it falls out of the processor's caches."""
+"""How much dearer a claim may be in the large cluster, as it falls out of the processor's caches."""
 
 
 def milliseconds(costs):
@@ -22,8 +22,8 @@ def main():
     pairs = {name: [] for name in PHASES}
     with processes.offline():
         # Apart, so that each collects its own garbage. In turns, so that load hits both alike.
-        fleets = [processes.stepwise_apart(ticks, claims) for claims in (few, many)]
-        for (name, small), (_, large) in zip(*fleets, strict=True):
+        clusters = [processes.stepwise_apart(ticks, claims) for claims in (few, many)]
+        for (name, small), (_, large) in zip(*clusters, strict=True):
             pairs[name].append((small, large))
     ratios = {
         name: statistics.median(sum(large) / sum(small) for small, large in each)
@@ -31,7 +31,7 @@ def main():
     }
     rows = [
         {
-            "fleet + hub": name,
+            "controller + hub": name,
             f"{few:,} claims": milliseconds(small for small, _ in each),
             f"{many:,} claims": milliseconds(large for _, large in each),
             "ratio": f"{ratios[name]:.1f}x",

@@ -1,4 +1,4 @@
-"""The states of a fleet in which its ticks are timed. Each leads to the next."""
+"""The states of a cluster in which its ticks are timed. Each leads to the next."""
 
 import tempfile
 from pathlib import Path
@@ -19,23 +19,24 @@ def booting(rig):
 def at_rest(rig):
     rig.advance(rig.vms, "joined")
     rig.settle()
-    if joined_vms(rig.roll) != len(rig.vms):
-        raise RuntimeError("the fleet has not come to rest")
+    if joined_vms(rig.control.snapshot()) != len(rig.vms):
+        raise RuntimeError("the cluster has not come to rest")
     for _ in range(TICKS):
         yield rig.tick()
 
 
 def listing(rig):
+    """Each tick takes in one listing, and makes the next."""
+    rig.tick(listing=True)
     for _ in range(TICKS):
-        rig.fleet.lister.hurry()
-        yield rig.tick()
+        yield rig.tick(listing=True)
 
 
 PHASES = {"booting": booting, "at rest": at_rest, "at rest, with a listing": listing}
 
 
 def ticks(claims):
-    """Each tick's phase, and its seconds for the fleet and for the hub."""
+    """Each tick's phase, and its seconds for the controller and for the hub."""
     with tempfile.TemporaryDirectory() as folder:
         rig = Rig(claims, Path(folder))
         for name, phase in PHASES.items():

@@ -1,6 +1,6 @@
-"""A real fleet and a real hub over TLS. The cloud and Dask's scheduler are tables in memory.
+"""A real controller and a real hub over TLS. The cloud and Dask's scheduler are tables in memory.
 
-A test cloud would spend more on describing 10,000 VMs than the fleet does on its tick, and no
+A test cloud would spend more on describing 10,000 VMs than the controller does on its tick, and no
 small computer runs 10,000 Dask workers.
 """
 
@@ -9,18 +9,29 @@ import json
 import socket
 import time
 
+import uuid
+
+from dask_vmprovider._support.clock import Clock
 from dask_vmprovider.agent.hub.jobs import Jobs
 from dask_vmprovider.agent.hub.server import serve
 from dask_vmprovider.agent.hub.state import Hub
 from dask_vmprovider.agent.wire import tls_context
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.boot.cloudinit import Boot
-from dask_vmprovider.controller.core import Fleet
-from dask_vmprovider.model import SCHEDULER, VM, Offering, VMState
+from dask_vmprovider.controller import events
+from dask_vmprovider.controller.calls import Caller
+from dask_vmprovider.controller.core import Controller, Role
+from dask_vmprovider.controller.loop import ControlLoop
+from dask_vmprovider.controller.state import GroupSpec
+from dask_vmprovider.model import SCHEDULER, VM, ClusterIdentity, Offering, VMState, vm_name
 from dask_vmprovider.provider import Launched
-from dask_vmprovider.session import start as starting
+from dask_vmprovider.transport import tls
 from dask_vmprovider.transport.hub_client import HubClient
 from tests import kit
+
+
+def new_token():
+    return str(uuid.uuid4())
 
 
 class MemoryCloud:
@@ -68,42 +79,58 @@ class PatientClient(HubClient):
         return super().call(path, message, timeout=300)
 
 
+class OneThread(Clock):
+    """The cloud's calls run within the tick that asks for them, and so count toward it."""
+
+    def start_thread(self, call, name=None):
+        call()
+
+
 class Rig:
     def __init__(self, claims, home):
         options = EC2Options.load({"n_workers": claims, "boot_timeout": "1 hour"})
         self._cloud, self._scheduler = MemoryCloud(), MemoryScheduler()
         self._stages = {}
-        deployment = starting.new(options, self._cloud)
-        self.roll, keys = deployment.roll, deployment.record.boot_keys
-        for pool in self.roll.pools.values():
-            pool.offerings = [Offering("zone-a", "medium", "x86_64", 4, 16 << 30)]
+        cluster, clock = ClusterIdentity.new(), OneThread()
+        keys = tls.boot_keys(cluster.id, None)
         self._hub = Hub(home, lambda: self._scheduler, Jobs(home, spawn=None))
-        self._hub.update_manifest({"scheduler": {"name": self.roll.scheduler.name}})
+        self._hub.update_manifest({"scheduler": {"name": vm_name(cluster.id, SCHEDULER, 0)}})
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         context = tls_context(keys.ca(SCHEDULER), keys.identity(SCHEDULER), server=True)
         serve(self._hub, "127.0.0.1", port, context)
-        deployment.line.hub = PatientClient("127.0.0.1", port, keys)
         boot = Boot(keys, port, options.inner_scheduler_port, options.boot_timeout)
-        self.fleet = Fleet(self.roll, deployment.line, self._cloud, options, boot, None, tuple)
-        kit.until(lambda: self.tick() and all(claim.launched for claim in self.roll.claims()), 300)
+        self.control = ControlLoop(
+            Controller(cluster, options, Role.FOUNDER, new_token, clock.now()),
+            Caller(cluster, self._cloud, boot),
+            lambda address: PatientClient(address, port, keys),
+            new_token,
+            clock,
+        )
+        offerings = [Offering("zone-a", "medium", "x86_64", 4, 16 << 30)]
+        groups = self.control.snapshot().groups.values()
+        self.control.send(events.Found([GroupSpec(g.spec.group, offerings) for g in groups], None))
+        self.control.send(events.Connect("127.0.0.1"))
+        kit.until(lambda: self.tick() and len(self._cloud.vms) > claims, 300)
         self._hub.report(None, {"name": None, "state": {"stage": "joined"}, "lines": []})
         self.vms = [vm for vm in self._cloud.vms.values() if vm.group != SCHEDULER]
         self.settle()
 
-    def tick(self):
-        """The processor seconds of the fleet, and of the hub's thread that answers it."""
+    def tick(self, listing=False):
+        """The processor seconds of the controller, and of the hub's thread that answers it."""
         self._send_reports()
         whole, own = time.process_time(), time.thread_time()
-        self.fleet.tick()
+        self.control.send(events.Refresh(listing))
+        self.control.send(events.Tick())
         own, whole = time.thread_time() - own, time.process_time() - whole
-        if self.fleet.line.is_lost or self.roll.errors:
-            raise RuntimeError(f"The tick did not run in full: {list(self.roll.errors)}")
+        now = self.control.snapshot()
+        if now.errors or now.status.last_answered != now.status.polls_sent:
+            raise RuntimeError(f"The tick did not run in full: {now.errors}")
         return own, whole - own
 
     def settle(self):
-        """News takes one tick to reach the roll, and another to reach the board."""
-        self.fleet.lister.hurry()
+        """A listing counts from the next tick on, and takes another to reach the hub."""
+        self.tick(listing=True)
         self.tick()
         self.tick()
 

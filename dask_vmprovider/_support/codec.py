@@ -13,15 +13,13 @@ from typing import Any, TypeVar
 from dask_vmprovider import errors
 
 T = TypeVar("T")
-UNSHARED = {"shared": False}
-"""Field metadata: leave this one out."""
 
 
 def encode(value: Any) -> Any:
     if isinstance(value, errors.VMProviderError):
         return {"type": type(value).__name__, **vars(value), "log": list(value.log)}
     if dataclasses.is_dataclass(value):
-        return {name: encode(getattr(value, name)) for name in shared_fields(type(value))}
+        return {name: encode(getattr(value, name)) for name in _field_names(type(value))}
     if isinstance(value, Mapping):
         return {key: encode(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -34,11 +32,9 @@ def decode(kind: type[T], data: Any) -> T:
     return typing.cast(T, _decode(kind, data))
 
 
-def _shared_fields(kind: Any) -> tuple[str, ...]:
-    return tuple(f.name for f in dataclasses.fields(kind) if f.metadata.get("shared", True))
-
-
-shared_fields: Callable[[Any], tuple[str, ...]] = functools.cache(_shared_fields)
+_field_names: Callable[[Any], list[str]] = functools.cache(
+    lambda kind: [field.name for field in dataclasses.fields(kind)]
+)
 _hints = functools.cache(typing.get_type_hints)
 
 

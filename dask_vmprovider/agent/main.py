@@ -17,9 +17,11 @@ from . import trouble
 from .hub.jobs import Jobs
 from .hub.server import serve
 from .hub.state import Hub
+from .hub.watchdog import orphan_limit
 from .journal import Journal
 from .link import Link
 from .node import Node
+from .protocol import BootSettings
 from .steps import Failure
 from .wire import HubConnection, tls_context
 
@@ -30,7 +32,7 @@ _TEARDOWN_SECONDS = 300
 
 class Agent:
     def __init__(self, home: Path) -> None:
-        self.boot = json.loads((home / "boot.json").read_text())
+        self.boot: BootSettings = json.loads((home / "boot.json").read_text())
         self.born = (home / "boot.json").stat().st_mtime
         self.started = time.monotonic()
         self.journal = Journal()
@@ -110,17 +112,18 @@ class Agent:
             arrival = max(self.started, self.hub.last_upload if self.hub else 0)
             return "the bundle never arrived" if now - arrival > self.boot["patience"] else None
         limits = self.link.manifest["limits"]
-        patience = limits["orphan"]
         if self.failed_at is not None:
             # The scheduler's VM holds its own log, so it waits for the client to read it.
-            linger = 0 if self.failure_delivered and not self.hub else patience
+            linger = 0 if self.failure_delivered and not self.hub else limits["orphan"]
             waited = now - self.failed_at > max(linger, limits["keep_failed"] or 0)
             return "its boot or its Dask process failed" if waited else None
         if self.hub:
             return "the scheduler was shut down" if self.closed else self.hub.reason_to_end()
         if self.link.dismissed or self.link.orders.get("ended"):
             return "the cluster no longer needs this VM"
-        if now - self.link.last_contact > patience and not self.link.orders.get("paused"):
+        if now - self.link.last_contact > orphan_limit(
+            limits, bool(self.link.orders.get("paused"))
+        ):
             return "the scheduler cannot be reached"
         return None
 

@@ -15,6 +15,8 @@ import threading
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, Iterator
 
+from . import protocol
+
 CHUNK = 1 << 16
 
 
@@ -61,7 +63,7 @@ class HubConnection:
             reply.read()
 
     def download(self, digest: str, folder: Path) -> None:
-        with self._exchange("GET", f"/blobs/{digest}", None, {}, 300) as reply:
+        with self._exchange("GET", protocol.BLOBS + digest, None, {}, 300) as reply:
             save_blob(reply.read, reply.length or 0, digest, folder)
 
     def open_pipe(self, service: str) -> ssl.SSLSocket:
@@ -70,7 +72,7 @@ class HubConnection:
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with contextlib.ExitStack() as stack:
             pipe = stack.enter_context(self._context.wrap_socket(stack.enter_context(raw)))
-            pipe.sendall(f"CONNECT /pipe/{service} HTTP/1.1\r\n\r\n".encode())
+            pipe.sendall(f"CONNECT {protocol.PIPE}{service} HTTP/1.1\r\n\r\n".encode())
             head = b""
             # Byte by byte, since the service may speak first.
             while not head.endswith(b"\r\n\r\n"):
@@ -163,11 +165,13 @@ def save_blob(read: Callable[[int], bytes], size: int, digest: str, folder: Path
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readable by its owner alone, and never seen half written."""
+    """Readable by its owner alone, and never seen half written, even after a loss of power."""
     handle, part = tempfile.mkstemp(dir=path.parent, suffix=".part")
     try:
         with os.fdopen(handle, "w", encoding="utf-8") as file:
             file.write(text)
+            file.flush()
+            os.fsync(handle)
         os.replace(part, path)
     finally:
         with contextlib.suppress(FileNotFoundError):

@@ -9,11 +9,12 @@ import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import dask.config
 from dask.utils import format_bytes
 
+from dask_vmprovider.agent.protocol import GroupSettings, Limits, Manifest
 from dask_vmprovider.boot import cloudinit
 from dask_vmprovider.environment import Environment
 from dask_vmprovider.errors import PackageError
@@ -41,7 +42,7 @@ def agent_zip() -> bytes:
 
 
 def library_zip() -> bytes:
-    """This very package, for the fleet of a detached cluster."""
+    """This very package, for the controller of a detached cluster."""
     package = Path(__file__).parents[1]
     return _zipped({package.name: package, f"{package.name}/cloud-init": cloudinit.templates()})
 
@@ -83,7 +84,7 @@ def digests(files: Mapping[str, Path], limit: int, remedy: str) -> dict[str, str
 class Payload:
     """The part of the bundle that ``sync()`` renews."""
 
-    section: Mapping[str, Any] = field(repr=False)
+    section: Manifest = field(repr=False)
     blobs: Mapping[str, Path]
     """By hash."""
 
@@ -91,8 +92,8 @@ class Payload:
     def of(cls, environment: Environment, limit: int) -> Payload:
         remedy = "Name some in package_sync_ignore, move data out of them"
         hashes = digests(environment.files, limit, remedy)
-        section = {
-            "environment": environment.spec,
+        section: Manifest = {
+            "environment": dict(environment.spec),
             "files": hashes,
             "generation": _digest([environment.spec, hashes]),
             "environment_secrets": list(environment.secrets),
@@ -100,12 +101,12 @@ class Payload:
         return cls(section, {hashes[name]: path for name, path in environment.files.items()})
 
 
-def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> dict[str, Any]:
+def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> Manifest:
     """The part of the bundle that never changes."""
     host, port = scheduler.private_address, options.inner_scheduler_port
     return {
-        "cloud": site.guest,
-        "tls": {role: each for role, each in keys.roles.items() if role != "client"},
+        "cloud": dict(site.guest),
+        "tls": {role: dict(each) for role, each in keys.roles.items() if role != "client"},
         "scheduler": {
             "name": scheduler.name,
             "host": host,
@@ -113,36 +114,44 @@ def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> dict[st
             "options": options.scheduler_options,
         },
         "scheduler_address": f"{'tls' if keys.roles else 'tcp'}://{host}:{port}",
-        "env_vars": options.env_vars,
+        "env_vars": dict(options.env_vars),
         "secrets": [
             value
             for name, value in options.env_vars.items()
             if len(value) >= _SHORTEST_SECRET and not name.endswith("_PACKAGES")
         ],
         "dask_config": {**changed_dask_config(), **dict(_flatten(options.dask_config))},
-        "extra_bootstrap": options.extra_bootstrap,
+        "extra_bootstrap": list(options.extra_bootstrap),
         "forward_credentials": options.forward_credentials,
-        "limits": options.limits,
+        "limits": limits(options),
     }
 
 
-def group_sections(groups: Iterable[Group], worker_on_scheduler: bool) -> dict[str, Any]:
+def limits(options: Options) -> Limits:
+    return cast(Limits, {**options.limits, "boot": options.boot_timeout})
+
+
+def group_sections(groups: Iterable[Group], worker_on_scheduler: bool) -> dict[str, GroupSettings]:
     """How each group's VMs run their workers."""
-    sections: dict[str, dict[str, Any]] = {
+    sections: dict[str, GroupSettings] = {
         group.name: {
             "processes": group.processes,
             "worker_class": group.worker_class,
-            "worker_options": group.worker_options,
+            "worker_options": dict(group.worker_options),
             "gpus": group.gpus,
         }
         for group in groups
     }
     if SCHEDULER in sections:
-        own = {"processes": int(worker_on_scheduler), "gpus": sections[SCHEDULER]["gpus"]}
-        keywords = dict(sections[WORKER]["worker_options"])
-        if not own["gpus"] and "resources" in keywords:
+        gpus, keywords = sections[SCHEDULER]["gpus"], dict(sections[WORKER]["worker_options"])
+        if not gpus and "resources" in keywords:
             keywords["resources"] = {k: v for k, v in keywords["resources"].items() if k != "GPU"}
-        sections[SCHEDULER] = {**sections[WORKER], **own, "worker_options": keywords}
+        sections[SCHEDULER] = {
+            **sections[WORKER],
+            "processes": int(worker_on_scheduler),
+            "gpus": gpus,
+            "worker_options": keywords,
+        }
     return sections
 
 

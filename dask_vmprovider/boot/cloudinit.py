@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from dask_vmprovider.agent.protocol import BootSettings
 from dask_vmprovider.transport.tls import Keys
 
 HOME = "/var/lib/dask-vm"
@@ -55,7 +56,7 @@ class Boot:
         role = "worker" if hub else "scheduler"
         # A stub outwaits the client, which reads its console. Workers also wait for the hub.
         patience = self.boot_timeout * (2 if hub else 1) + min(self.boot_timeout, 60)
-        settings = {
+        settings: BootSettings = {
             "hub": hub,
             "port": self.hub_port,
             "scheduler_port": self.scheduler_port,

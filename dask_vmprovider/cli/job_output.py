@@ -60,14 +60,14 @@ def copy(
     """Print the latest script's output. Returns its status, or None while it runs."""
     out, err = _Copy(sys.stdout, clean), _Copy(sys.stderr, clean)
     try:
-        with account.watch(cluster) as deployment:
-            job = Job(deployment)
+        with account.watch(cluster) as session:
+            job = Job(session)
             if follow:
                 job.wait(timeout, cast(TextIO, out), cast(TextIO, err))
             while job.status is None and any(texts := job.read()):
                 out.write(texts[0])
                 err.write(texts[1])
-            remember(deployment)
+            remember(session)
             return job.status
     except _GONE as error:
         if url is None:

@@ -15,7 +15,7 @@ from dask_vmprovider.manage import reading
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Details, Usage, WorkerGroup
 from dask_vmprovider.placement.cost import dollars
-from dask_vmprovider.session import start as starting
+from dask_vmprovider.session import groups
 from dask_vmprovider.ui.progress.board import clock
 
 
@@ -96,7 +96,7 @@ def cost(account: Account, cluster: str, as_json: bool) -> None:
 @json_flag
 def plan(account: Account, as_json: bool) -> None:
     """Show what `up` would create, and its price."""
-    planned = starting.plan(account.options, account.provider())
+    planned = groups.plan(account.options, account.provider())
     if as_json:
         return output.as_json({"hourly": planned.hourly, "groups": planned.groups})
     return output.show(planned)

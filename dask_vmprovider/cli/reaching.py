@@ -22,10 +22,9 @@ from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, Unreac
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
-from dask_vmprovider.session import attach as attaching
+from dask_vmprovider.session import attach, recorded_options
 from dask_vmprovider.session import logs as vm_logs
-from dask_vmprovider.session import recorded_options
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.jobs import Job
 
 _LATEST = 120
@@ -62,10 +61,10 @@ def logs(
     if follow and filters["until"]:
         raise click.UsageError("Give either --follow or --until.")
     if not (url or source == "script"):
-        with account.watch(cluster) as deployment:
-            if of_vms or not _has_script(deployment):
+        with account.watch(cluster) as session:
+            if of_vms or not _has_script(session):
                 kind = None if source == "vms" else source
-                for line in _lines(deployment, follow, kind, **filters):
+                for line in _lines(session, follow, kind, **filters):
                     output.show(json.dumps(line._asdict()) if as_json else _format(line))
                 return
         output.say("This is its script's output. --source vms gives the VMs' logs.")
@@ -78,8 +77,8 @@ def logs(
 @click.option("--open/--no-open", "browse", default=True, help="Whether to open a browser.")
 def dashboard(account: Account, cluster: str, port: int, browse: bool) -> None:
     """Tunnel the dashboard to this computer."""
-    with account.watch(cluster) as deployment:
-        with deployment.hub() as hub:
+    with account.watch(cluster) as session:
+        with session.hub() as hub:
             try:
                 address = f"http://127.0.0.1:{hub.tunnel('dashboard', port)}"
             except OSError as error:
@@ -92,7 +91,7 @@ def dashboard(account: Account, cluster: str, port: int, browse: bool) -> None:
             webbrowser.open(f"{address}/status")
         try:
             while True:
-                deployment.sleep(1)
+                session.sleep(1)
         except ClusterEndedError:
             output.say("The cluster has ended.")
 
@@ -134,24 +133,24 @@ def export(account: Account, cluster: str, adopt: Any) -> None:
     if adopt:
         recorded_options.adopt(adopt.read())
     cloud = account.cloud
-    found = attaching.by_name(cloud.options_class, cloud.provider_class, cluster, account.given)
+    found = attach.by_name(cloud.options_class, cloud.provider_class, cluster, account.given)
     if adopt:
         return output.say(f"This computer now has the keys of {found.record.cluster.name!r}.")
     output.say("This is a secret: whoever has it can run code on the cluster.")
     return output.show(recorded_options.export(found.record))
 
 
-def _has_script(deployment: Deployment) -> bool:
-    with deployment.hub():
+def _has_script(session: Session) -> bool:
+    with session.hub():
         try:
-            Job(deployment).read()
+            Job(session).read()
         except ConfigurationError:
             return False
     return True
 
 
 def _lines(
-    deployment: Deployment,
+    session: Session,
     follow: bool,
     source: str | None,
     nodes: tuple[str, ...],
@@ -163,12 +162,11 @@ def _lines(
     seen: dict[str, float] = {}
 
     def news() -> list[vm_logs.Line]:
-        with deployment.roll.lock:
-            known = dict.fromkeys(event.vm for event in deployment.roll.history)
+        known = dict.fromkeys(event.vm for event in session.snapshot().history)
         names = vm_logs.choose(known, not nodes, nodes or True)
         recent = max(seen.values(), default=0) - _LATEST
         asks = ([n for n in names if n not in seen], first), ([*seen], recent)
-        with deployment.hub() as hub:
+        with session.hub() as hub:
             lines = [
                 line
                 for some, start in asks
@@ -182,10 +180,10 @@ def _lines(
     yield from news()
     while follow:
         try:
-            deployment.sleep(1)
+            session.sleep(1)
             yield from news()
         except UnreachableError:
-            continue  # the fleet finds out whether it has ended
+            continue  # the controller finds out whether it has ended
         except ClusterEndedError:
             output.say("The cluster has ended.")
             return

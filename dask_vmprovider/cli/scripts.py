@@ -21,8 +21,6 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.session import jobs
-from dask_vmprovider.session.history import Past
-from dask_vmprovider.ui.report import gather
 
 if TYPE_CHECKING:
     from dask_vmprovider.cluster.core import VMCluster
@@ -103,11 +101,11 @@ def wait(account: Account, cluster: str, url: str | None, timeout: str | None) -
 
 
 def _price_of_staying(cluster: VMCluster, seconds: float) -> str:
-    deployment, hourly = cluster._deployment, None
+    session, hourly = cluster._session, None
     try:
-        past = gather.priced(Past.of(deployment.roll, {}), deployment.provider, deployment.options)
-        own = [spell for spell in past.spells if spell.group == SCHEDULER]
-        hourly = gather.bill(past, own, time.time()).hourly if own else None
+        past = session.history().priced(session.provider, session.options)
+        own = [each for each in past.billing if each.group == SCHEDULER]
+        hourly = past.cost(time.time(), own).hourly if own else None
     except VMProviderError as error:
         output.say(f"Its price could not be looked up. {error.cause}")
     return "an unknown amount" if hourly is None else f"about {dollars(hourly * seconds / 3600)}"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import math
+import time
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, ClassVar, Self
@@ -14,7 +14,6 @@ from distributed.utils import Log, Logs
 from tornado.ioloop import IOLoop
 
 from dask_vmprovider import environment
-from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.cluster.scaling import ScalingCluster
 from dask_vmprovider.controller.claims import Event
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
@@ -23,19 +22,20 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.placement.cost import Cost
-from dask_vmprovider.session import attach as attaching
 from dask_vmprovider.session import (
+    attach,
     changes,
+    close,
+    groups,
     jobs,
     logs,
     notices,
     pausing,
     reaper,
     recorded_options,
+    start,
 )
-from dask_vmprovider.session import groups as pools
-from dask_vmprovider.session import start as starting
-from dask_vmprovider.session.history import Past
+from dask_vmprovider.session.phase import Phase
 
 
 class _Plan:
@@ -88,9 +88,9 @@ class VMCluster(ScalingCluster):
                 "With security=False, traffic between the VMs is not encrypted, and any user of "
                 "this computer can reach the scheduler. The port stays closed to the internet."
             )
-        deployment = starting.new(parsed, self.provider_class(parsed))
+        session = start.new(parsed, self.provider_class(parsed))
         is_async = checked("asynchronous", parse.boolean, asynchronous or False)
-        super().__init__(deployment, is_async, loop)
+        super().__init__(session, is_async, loop)
 
     @classmethod
     def from_name(  # type: ignore[override]
@@ -110,52 +110,40 @@ class VMCluster(ScalingCluster):
         if record:
             recorded_options.adopt(record)
         cluster = cls.__new__(cls)
-        deployment = attaching.by_name(cls.options_class, cls.provider_class, name, options)
-        ScalingCluster.__init__(cluster, deployment, asynchronous, loop)
+        session = attach.by_name(cls.options_class, cls.provider_class, name, options)
+        recorded_options.refuse_unusable(session.record, cls.options_class, options)
+        is_async = checked("asynchronous", parse.boolean, asynchronous or False)
+        ScalingCluster.__init__(cluster, session, is_async, loop)
         return cluster
 
     @classmethod
-    def _plan(cls, **options: Any) -> pools.Plan:
+    def _plan(cls, **options: Any) -> groups.Plan:
         """What these options would create, and its hourly price. Creates nothing."""
         parsed = cls.options_class.load(options)
-        return starting.plan(parsed, cls.provider_class(parsed))
+        return groups.plan(parsed, cls.provider_class(parsed))
 
     plan = _Plan()
 
     def export(self) -> str:
         """The record for ``from_name`` elsewhere. It is a secret: it lets one run code here."""
-        self._deployment.sleep(0)
-        return recorded_options.export(self._deployment.record)
+        self._session.check()
+        return recorded_options.export(self._session.record)
 
     def detach(self) -> Any:
         """Leave the cluster running, under its idle timeout and its lifetime."""
-        return self._end(self._deployment.detach)
+        return self._end(lambda: close.detach(self._session))
 
-    def shutdown(self, timeout: float | None = None) -> Any:
+    def shutdown(self, timeout: float | str | None = None) -> Any:
         """Delete the cluster, whoever started it."""
-        return self._end(lambda: self._deployment.close("it was shut down", timeout))
+        return self._end(self._closing("it was shut down", timeout))
 
     def pause(self) -> Any:
         """Stop the VMs and keep their disks. Results in memory are lost."""
-
-        async def pause() -> None:
-            await asyncio.wrap_future(in_thread(pausing.pause, self._deployment))
-            await self._disconnect()
-            self.status = Status.paused
-
-        self._deployment.sleep(0)
-        return self._on_loop(pause)
+        return self._change_power(pausing.pause)
 
     def resume(self) -> Any:
         """Start a paused cluster's VMs, and wait for its workers. Make a new ``Client`` then."""
-
-        async def resume() -> None:
-            await asyncio.wrap_future(in_thread(pausing.resume, self._deployment))
-            if self.status is Status.paused:
-                await self._connect()
-
-        self._deployment.sleep(0)
-        return self._on_loop(resume)
+        return self._change_power(pausing.resume)
 
     def submit_script(
         self,
@@ -176,14 +164,14 @@ class VMCluster(ScalingCluster):
         keep = checked("keep_output", parse.duration, keep_output)
         words, inputs = parse.many(lambda each: each, commas=False)(args), list(files)
         return self._blocking(
-            lambda: jobs.submit(self._deployment, script, words, inputs, output, shutdown, keep)
+            lambda: jobs.submit(self._session, script, words, inputs, output, shutdown, keep)
         )
 
     @property
     def cost(self) -> Cost:
         """The hourly rate and the total so far. The first use may ask the cloud for prices."""
-        deployment = self._deployment
-        return Past.of(deployment.roll, {}).cost(deployment.provider, self.options)
+        session = self._session
+        return session.history().priced(session.provider, self.options).cost(time.time())
 
     def sync(self, *args: Any, **kwargs: Any) -> Any:
         """Send what has changed in the local environment to the VMs, and restart the workers.
@@ -193,7 +181,7 @@ class VMCluster(ScalingCluster):
         """
         if args or kwargs:
             return self._on_loop(*args, **kwargs)
-        return self._blocking(lambda: changes.sync(self._deployment))
+        return self._blocking(lambda: changes.sync(self._session))
 
     def get_logs(
         self,
@@ -219,7 +207,7 @@ class VMCluster(ScalingCluster):
             if cluster and not source:
                 texts["Cluster"] = self._own_log(history, since, until, errors_only)
             if names:
-                with self._deployment.hub() as hub:
+                with self._session.hub() as hub:
                     lines = logs.read(hub, names, source, since, until, errors_only)
                 for line in lines:
                     key = "Scheduler" if logs.group_of(line.vm) == SCHEDULER else line.vm
@@ -231,19 +219,17 @@ class VMCluster(ScalingCluster):
     @property
     def history(self) -> list[Event]:
         """Every change of a VM's stage, as ``(time, vm, stage, reason)``."""
-        with self._deployment.roll.lock:
-            return list(self._deployment.roll.history)
+        return list(self._session.history().events)
 
     @property
     def errors(self) -> list[VMProviderError]:
         """The latest errors that the cluster has met in the background."""
-        with self._deployment.roll.lock:
-            return list(self._deployment.roll.errors)
+        return list(self._session.snapshot().errors)
 
     @property
     def dashboard_link(self) -> str:
         """An address on this computer's loopback, tunnelled over mutual TLS."""
-        hub = self._deployment.line.hub
+        hub = self._session.control.hub()
         if hub is None or self.status is not Status.running:
             return ""
         return f"http://127.0.0.1:{hub.tunnel('dashboard')}/status"
@@ -269,7 +255,7 @@ class VMCluster(ScalingCluster):
         """What the cluster has done so far, or did, to save as JSON or as one HTML page."""
         from dask_vmprovider.ui import report
 
-        return self._blocking(lambda: report.of_deployment(self._deployment))
+        return self._blocking(lambda: report.of_session(self._session))
 
     def _repr_html_(self, cluster_status: object = None) -> str:
         from dask_vmprovider.ui import widgets
@@ -283,9 +269,9 @@ class VMCluster(ScalingCluster):
 
     def __repr__(self) -> str:
         # Client(cluster) quotes this when it finds the cluster closed.
-        if ended := self._deployment.roll.ended:
+        if ended := self._session.control.ended:
             return f"{type(self).__name__}({self.name}, closed. {ended.cause})"
-        if self.status is Status.paused:
+        if self._session.phase is Phase.PAUSED:
             return f"{type(self).__name__}({self.name}, paused)"
         return str(super().__repr__())  # type: ignore[no-untyped-call]
 

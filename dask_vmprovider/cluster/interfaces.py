@@ -8,27 +8,36 @@ from typing import Any
 from distributed.core import Status
 from distributed.deploy.spec import ProcessInterface
 
-from dask_vmprovider.controller.claims import Claim
+from dask_vmprovider.controller.commands import Release
+from dask_vmprovider.controller.snapshot import ClaimStatus
 from dask_vmprovider.model import SCHEDULER, VM, Shape, Stage
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session.core import Session
 
 
 class VMInterface(ProcessInterface):
-    """A live view of one claim. The cluster makes these, and its fleet does the work."""
+    """A live view of one VM. The cluster makes these, and its controller does the work."""
 
-    def __init__(self, deployment: Deployment, claim: Claim) -> None:
-        self._deployment = deployment
-        self._claim = claim
+    def __init__(self, session: Session, claim: ClaimStatus) -> None:
+        self._session = session
+        self._last_seen = claim
         self.name = claim.name
         self.group = claim.group
         super().__init__()  # type: ignore[no-untyped-call]
 
     @property
+    def _claim(self) -> ClaimStatus:
+        claim = self._session.snapshot().claims.get(self.name)
+        self._last_seen = claim or self._last_seen._replace(stage=Stage.DELETED)
+        return self._last_seen
+
+    @property
     def shape(self) -> Shape:
-        return self._deployment.roll.pools[self.group].group.shape
+        """The machines that its group asks for."""
+        return self._session.snapshot().groups[self.group].spec.group.shape
 
     @property
     def stage(self) -> Stage:
+        """How far it has come."""
         return self._claim.stage
 
     @property
@@ -61,8 +70,8 @@ class VMInterface(ProcessInterface):
 
     async def close(self) -> None:
         """Ask for this VM to be drained and deleted, and return at once."""
-        if self.group != SCHEDULER and not self._deployment.roll.ended:
-            self._deployment.order("release", names=[self.name])
+        if self.group != SCHEDULER and not self._session.control.ended:
+            self._session.submit(Release([self.name]))
 
     async def finished(self) -> None:
         while self.status is not Status.closed:

@@ -13,18 +13,22 @@ from distributed.utils import NoOpAwaitable
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.cluster import adaptive
-from dask_vmprovider.cluster.speccluster import DeployedCluster
-from dask_vmprovider.errors import VMProviderError
-from dask_vmprovider.model import WORKER, claim_name
+from dask_vmprovider.cluster.speccluster import SessionCluster
+from dask_vmprovider.controller import commands
+from dask_vmprovider.controller.core import Role
+from dask_vmprovider.controller.snapshot import Snapshot
+from dask_vmprovider.errors import ConfigurationError, VMProviderError
+from dask_vmprovider.model import SCHEDULER, WORKER, claim_name
 from dask_vmprovider.options import parse, values
-from dask_vmprovider.options.declare import checked
+from dask_vmprovider.options.declare import checked, nearest
 from dask_vmprovider.session import (
     changes,
     waits,
 )
+from dask_vmprovider.session.logs import group_of
 
 
-class ScalingCluster(DeployedCluster):
+class ScalingCluster(SessionCluster):
     def scale(
         self,
         n: int = 0,
@@ -39,18 +43,27 @@ class ScalingCluster(DeployedCluster):
         Returns at once, and ends adaptive scaling of the group. VMs that go are drained first;
         one that cannot be is kept, unless ``force`` is set or ``n`` is 0.
         """
-        pool = changes.pool_named(self._deployment, group)
+        spec = changes.worker_group(self._session, group).spec
         cores, size = checked("cores", parse.count, cores or 0), memory or 0
-        enough = adaptive.vms_for(pool, cores, checked("memory", parse.size, size), math.ceil)
-        count = max(checked("n", parse.count, n), enough)
-        self._deployment.order("scale", group=group, size=count, force=bool(force))
+        enough = adaptive.vms_for(spec, cores, checked("memory", parse.size, size), math.ceil)
+        count = max(checked("n", values.vm_count, n), adaptive.within_limit(enough))
+        self._session.submit(commands.Scale(group, count, bool(force)))
         return NoOpAwaitable() if self.asynchronous else None
 
     scale_up = scale
 
     def scale_down(self, workers: Iterable[str]) -> Any:
         """Drain and delete the VMs of the workers with these names."""
-        self._deployment.order("release", names=list(map(claim_name, parse.names(workers))))
+        names = list(map(claim_name, checked("workers", parse.names, workers)))
+        self._session.check_running()
+        # One that has gone meanwhile is no mistake of the caller's.
+        known = {e.vm for e in self._session.snapshot().history if group_of(e.vm) != SCHEDULER}
+        for name in sorted(set(names) - known):
+            raise ConfigurationError(
+                f"The cluster has had no worker {name!r}.",
+                f"{nearest(name, known)}cluster.workers has their names.",
+            )
+        self._session.submit(commands.Release(names))
         return NoOpAwaitable() if self.asynchronous else None
 
     def adapt(self, *, group: str | None = None, **bounds: Any) -> adaptive.Adaptive:  # type: ignore[override]
@@ -59,14 +72,14 @@ class ScalingCluster(DeployedCluster):
         With no ``group``, the bounds are the default group's, and each other group that has no
         policy yet may grow from zero to the same maximum. docs/scaling.md has the keywords.
         """
-        pool = changes.pool_named(self._deployment, group or WORKER)
-        policy = adaptive.policy_from(bounds, pool)
-        self._deployment.order("adapt", group=pool.group.name, policy=policy)
+        chosen = changes.worker_group(self._session, group or WORKER)
+        policy = adaptive.policy_from(bounds, chosen.spec)
+        self._session.submit(commands.Adapt(chosen.name, policy))
         from_zero = dataclasses.replace(policy, minimum=0)
-        for other in [] if group else self._deployment.roll.worker_pools:
-            if other is not pool and other.policy is None:
-                self._deployment.order("adapt", group=other.group.name, policy=from_zero)
-        self._adaptive = adaptive.Adaptive(self._deployment, pool.group.name, policy)
+        for other in [] if group else self._session.snapshot().worker_groups:
+            if other.name != chosen.name and other.policy is None:
+                self._session.submit(commands.Adapt(other.name, from_zero))
+        self._adaptive = adaptive.Adaptive(self._session, chosen.name, policy)
         return self._adaptive
 
     def add_worker_group(
@@ -82,9 +95,9 @@ class ScalingCluster(DeployedCluster):
         Tasks that ask for ``resources``, which each worker process offers, run only here.
         """
         usual = self.options
-        if not self._deployment.is_founder:
+        if self._session.role is not Role.FOUNDER:
             # The record leaves these out, but the default group has them.
-            keywords = dict(changes.pool_named(self._deployment, WORKER).group.worker_options)
+            keywords = dict(changes.worker_group(self._session, WORKER).spec.group.worker_options)
             keywords.pop("resources", None)
             usual = dataclasses.replace(usual, worker_options=keywords)
         group = usual.for_group(options).worker_group(checked("name", values.group_name, name))
@@ -92,11 +105,11 @@ class ScalingCluster(DeployedCluster):
             offered = checked("resources", values.resources, resources)
             keywords = {**group.worker_options, "resources": offered}
             group = dataclasses.replace(group, worker_options=keywords)
-        size = checked("n_workers", parse.count, n_workers)
+        size = checked("n_workers", values.vm_count, n_workers)
 
         def add() -> None:
-            changes.add_group(self._deployment, group)
-            self._deployment.order("scale", group=group.name, size=size, force=False)
+            changes.add_group(self._session, group)
+            self._session.execute(commands.Scale(group.name, size))
 
         return self._blocking(add)
 
@@ -106,20 +119,23 @@ class ScalingCluster(DeployedCluster):
         Raises at once, with the cause, when they cannot come.
         """
         wanted = checked("n_workers", parse.count, n_workers)
-        seconds = checked("timeout", parse.duration, timeout or self.options.start_timeout)
-        deployment = self._deployment
+        given = self.options.start_timeout if timeout is None else timeout
+        seconds = 0 if given in (0, "0", "0s") else checked("timeout", parse.duration, given)
+        session = self._session
 
         def wait(abandoned: Callable[[], None]) -> None:
-            def pause(seconds: float) -> None:
-                deployment.sleep(seconds)
+            def count(now: Snapshot) -> int:
                 abandoned()
+                return waits.joined_workers(now)
 
-            with deployment.progress.waiting(deployment.roll):
-                waits.wait(deployment.roll, waits.joined_workers, wanted, seconds, pause)
+            session.check_running()
+            with session.listener.waiting(session.snapshot):
+                waits.for_workers(session.control, count, wanted, seconds)
             # scheduler_info hears of the same workers by another route, a moment later.
             patience = time.monotonic() + 5
             while len(self.scheduler_info["workers"]) < wanted and time.monotonic() < patience:
-                pause(0.02)
+                session.sleep(0.02)
+                abandoned()
 
         if not self.asynchronous:
             return wait(lambda: None)

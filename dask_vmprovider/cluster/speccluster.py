@@ -1,7 +1,7 @@
 """Every override of ``SpecCluster``'s private methods.
 
 Upstream reconciles under one lock and closes through the scheduler, which suits processes that
-start in a second. With slow, billed VMs it blocks, loses data and leaks, so a ``Deployment``
+start in a second. With slow, billed VMs it blocks, loses data and leaks, so a ``Session``
 does that work here, and the spec is a view of its claims.
 """
 
@@ -10,43 +10,59 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import sys
+import threading
+import traceback
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, ClassVar, Self, TypeVar
 
-from distributed import Security, SpecCluster
+from distributed import Client, Security, SpecCluster
 from distributed.core import Status, rpc
 from distributed.deploy.cluster import Cluster
+from distributed.utils import NoOpAwaitable
 from tornado.ioloop import IOLoop
 
 from dask_vmprovider._support import exits
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.cluster.interfaces import VMInterface
-from dask_vmprovider.errors import ConfigurationError, LeakError, UnreachableError
+from dask_vmprovider.controller import commands
+from dask_vmprovider.controller.core import Role
+from dask_vmprovider.errors import LeakError, UnreachableError, VMProviderError
 from dask_vmprovider.model import WORKER
-from dask_vmprovider.session import attach as attaching
-from dask_vmprovider.session import start as starting
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.options import parse
+from dask_vmprovider.options.declare import checked
+from dask_vmprovider.session import attach, close, start
+from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.transport.tls import Keys
+from dask_vmprovider.ui import progress
+
+logger = logging.getLogger(__name__)
 
 _DISCONNECT_SECONDS = 3
 T = TypeVar("T")
 
 
-class DeployedCluster(SpecCluster):
+class SessionCluster(SpecCluster):
     scheduler_class: ClassVar[type[VMInterface]] = VMInterface
     worker_class: ClassVar[type[VMInterface]] = VMInterface
 
-    def __init__(self, deployment: Deployment, asynchronous: bool, loop: IOLoop | None) -> None:
-        self._deployment = deployment
-        self.options = deployment.options
-        deployment.on_end = self._on_end
+    def __init__(self, session: Session, asynchronous: bool, loop: IOLoop | None) -> None:
+        self._session = session
+        self.options = session.options
+        session.listener = progress.for_options(session.options)
+        session.on_end, session.on_change = self._on_end, self._on_change
+        self._connected_to: str | None = None
+        """The address of the hub whose scheduler Dask is connected to."""
+        self._connecting = asyncio.Lock()
+        self._stopping_loop = threading.RLock()
         self._interfaces: dict[str, VMInterface] = {}
         self._starting: asyncio.Future[None] | None = None
         self._silence = contextlib.ExitStack()
-        if level := deployment.options.silence_logs:
-            for logger in map(logging.getLogger, ("dask_vmprovider", "distributed")):
-                self._silence.callback(logger.setLevel, logger.level)
-                logger.setLevel(level)
+        if level := session.options.silence_logs:
+            for each in map(logging.getLogger, ("dask_vmprovider", "distributed")):
+                self._silence.callback(each.setLevel, each.level)
+                each.setLevel(level)
         exits.register(self._at_exit)
         try:
             super().__init__(  # type: ignore[no-untyped-call]
@@ -54,8 +70,8 @@ class DeployedCluster(SpecCluster):
                 worker=self._spec_of(WORKER),
                 asynchronous=asynchronous,
                 loop=loop,
-                security=_client_security(deployment.record.dask_keys),
-                name=deployment.roll.cluster.name,
+                security=_client_security(session.record.dask_keys),
+                name=session.record.cluster.name,
                 # Upstream's exit hook gives up after 10 s, and needs thread pools that are gone.
                 shutdown_on_close=False,
             )
@@ -64,21 +80,20 @@ class DeployedCluster(SpecCluster):
             raise
         except BaseException:
             # Upstream lets Ctrl-C pass, and the start would go on in its thread.
-            self._end_blocking(self._ending(None))
+            self._end_blocking(self._letting_go(None))
             raise
         self._name = type(self).__name__
 
     @property
     def workers(self) -> dict[str, VMInterface]:
         """The worker VMs by name, from when they are asked for until they are deleted."""
-        roll = self._deployment.roll
-        with roll.lock:
-            self._interfaces = {
-                name: self._interfaces.get(name) or self.worker_class(self._deployment, claim)
-                for pool in roll.worker_pools
-                for name, claim in pool.claims.items()
-            }
-            return dict(self._interfaces)
+        known = self._interfaces
+        workers = self._interfaces = {
+            claim.name: known.get(claim.name) or self.worker_class(self._session, claim)
+            for group in self._session.snapshot().worker_groups
+            for claim in group.claims
+        }
+        return dict(workers)
 
     @workers.setter
     def workers(self, _: object) -> None:
@@ -87,10 +102,10 @@ class DeployedCluster(SpecCluster):
     @property
     def worker_spec(self) -> dict[str, dict[str, Any]]:
         """The worker VMs that are wanted."""
-        roll = self._deployment.roll
-        with roll.lock:
-            specs = {pool: self._spec_of(pool.group.name) for pool in roll.worker_pools}
-            return {claim.name: spec for pool, spec in specs.items() for claim in pool.wanted}
+        specs = [
+            (each, self._spec_of(each.name)) for each in self._session.snapshot().worker_groups
+        ]
+        return {claim.name: spec for group, spec in specs for claim in group.wanted}
 
     @worker_spec.setter
     def worker_spec(self, _: object) -> None:
@@ -99,21 +114,25 @@ class DeployedCluster(SpecCluster):
     @property
     def observed(self) -> set[str]:
         """Counted in VMs, as ``plan`` and ``requested`` are."""
-        with self._deployment.roll.lock:
-            return self._deployment.roll.loads.keys() & self.workers.keys()
+        return self._session.snapshot().loads.keys() & self.workers.keys()
 
     @property
     def scheduler_address(self) -> str:
         if self.status is Status.paused:
-            raise ConfigurationError("The cluster is paused.", "Call resume() first.")
+            raise commands.paused()
         return super().scheduler_address
 
-    def close(self, timeout: float | None = None) -> Awaitable[None] | None:
+    def close(self, timeout: float | str | None = None) -> Awaitable[None] | None:
         """Delete the cluster, or only detach from it if this object came from ``from_name``.
 
         Raises ``LeakError`` if something is left, and may then be called again.
         """
-        return self._end(self._ending(timeout))
+        if self._session.is_forked:  # the cluster is still the parent's
+            self.status = Status.closed
+            return NoOpAwaitable() if self.asynchronous else None
+        if _is_client_shutdown():
+            return self._end(self._closing("a client shut it down", timeout))
+        return self._end(self._letting_go(timeout))
 
     def __await__(self) -> Generator[Any, Any, Self]:
         # Upstream also reconciles, which makes Client(cluster) wait for launches.
@@ -138,7 +157,7 @@ class DeployedCluster(SpecCluster):
 
     async def _start(self) -> None:
         if self._starting is None:
-            self._deployment.sleep(0)
+            self._session.check()
             self.status = Status.starting
             self._starting = asyncio.ensure_future(self._start_once())
         if self.status in (Status.running, Status.paused):
@@ -153,25 +172,64 @@ class DeployedCluster(SpecCluster):
             await self._close()  # cancellation too
             if not is_overtaken:
                 raise
-        self._deployment.sleep(0)
+        self._session.check()
 
     async def _start_once(self) -> None:
-        deployment = self._deployment
-        begin = starting.start if deployment.is_founder else attaching.attach
-        await asyncio.wrap_future(in_thread(begin, deployment))
-        if deployment.roll.paused:
-            self.status = Status.paused
-        else:
-            await self._connect()
+        session = self._session
+        begin = start.start if session.role is Role.FOUNDER else attach.attach
+        await asyncio.wrap_future(in_thread(begin, session))
+        session.check()
+        await self._follow()
+
+    def _change_power(self, change: Callable[[Session], None]) -> Any:
+        async def change_and_follow() -> None:
+            try:
+                await asyncio.wrap_future(in_thread(change, self._session))
+            finally:
+                await self._follow()
+
+        self._session.check()
+        return self._on_loop(change_and_follow)
+
+    def _on_change(self) -> None:
+        if self.status in (Status.running, Status.paused) and not (
+            self._connecting.locked() or self._connected_to == self._wanted_address()
+        ):
+            self._soon(self._follow_quietly)
+
+    def _wanted_address(self) -> str | None:
+        is_running = self._session.phase is Phase.RUNNING
+        return self._session.control.status().hub_address if is_running else None
+
+    async def _follow(self) -> None:
+        """Connect to the scheduler or let go of it, whoever has paused or resumed the cluster."""
+        async with self._connecting:
+            if not self._session.phase.is_up:
+                return
+            address = self._wanted_address()
+            if self._connected_to not in (None, address):
+                await self._close_comms()
+            if self._connected_to is None and self._session.phase.is_up:
+                if address is None or self.status is not Status.starting:
+                    self.status = Status.paused
+                if address:
+                    await self._connect()
+                    self._connected_to = address
+
+    async def _follow_quietly(self) -> None:
+        try:
+            await self._follow()
+        except VMProviderError as error:
+            logger.debug("The scheduler cannot be reached yet: %s", error)
 
     async def _connect(self) -> None:
-        deployment = self._deployment
-        deployment.sleep(0)
-        hub, options = deployment.line.hub, deployment.options
+        session = self._session
+        hub, claim, options = session.control.hub(), session.snapshot().scheduler, session.options
+        session.check_running()
         assert hub
-        assert deployment.roll.scheduler
+        assert claim
         protocol = "tls" if options.security else "tcp"
-        scheduler = self.scheduler = self.scheduler_class(deployment, deployment.roll.scheduler)
+        scheduler = self.scheduler = self.scheduler_class(session, claim)
         scheduler.address = f"{protocol}://{scheduler.internal_ip}:{options.inner_scheduler_port}"
         host, port = hub.host, options.scheduler_port
         if options.pipes_scheduler:
@@ -183,30 +241,36 @@ class DeployedCluster(SpecCluster):
         try:
             await asyncio.wait_for(Cluster._start(self), 60)
         except OSError as error:
-            deployment.sleep(0)
+            session.check()
             raise UnreachableError(
                 f"The scheduler runs, but Dask cannot talk to it at {host}:{port}: {error!r}.",
                 "If you passed a Security, check that one authority signed all its certificates.",
             ) from error
 
     async def _correct_state_internal(self) -> None:
-        """The fleet reconciles by itself."""
+        """The controller reconciles by itself."""
         self._correct_state_waiting = None
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
-        # Upstream closes lost workers, which is the fleet's job, and trips over a late "remove".
+        # Upstream closes lost workers, the controller's job, and trips over a late "remove".
         if op != "remove" or msg in self.scheduler_info["workers"]:
             Cluster._update_worker_status(self, op, msg)
 
     async def _close(self) -> None:
         # Upstream needs a live scheduler, stops at its first error and ignores a start under way.
-        await self._end_awaiting(self._ending(None))
+        await self._end_awaiting(self._letting_go(None))
 
-    def _ending(self, timeout: float | None) -> Callable[[], None]:
-        deployment = self._deployment
-        if deployment.is_founder and not deployment.is_detached:
-            return lambda: deployment.close(timeout=timeout)
-        return lambda: deployment.detach(for_good=False)
+    def _closing(self, reason: str, timeout: float | str | None) -> Callable[[], None]:
+        """The timeout is parsed now, so that a bad one changes nothing."""
+        seconds = checked("timeout", parse.duration, timeout) if timeout else None
+        return lambda: close.close(self._session, reason, seconds)
+
+    def _letting_go(self, timeout: float | str | None) -> Callable[[], None]:
+        session, closing = self._session, self._closing("it was closed", timeout)
+        is_owner = session.role is Role.FOUNDER and session.phase is not Phase.DETACHED
+        if is_owner or session.phase is Phase.CLOSING:
+            return closing
+        return lambda: close.detach(session, for_good=False)
 
     def _end(self, let_go: Callable[[], None]) -> Awaitable[None] | None:
         if self.asynchronous:
@@ -226,15 +290,18 @@ class DeployedCluster(SpecCluster):
         """Teardown on the caller's thread, so that it owes nothing to the event loop."""
         self._mark_closing()
         try:
-            let_go()
-            exits.unregister(self._at_exit)
+            with exits.uninterrupted():
+                let_go()
+                exits.unregister(self._at_exit)
         finally:
-            runner = getattr(self, "_loop_runner", None)
-            if runner and runner.is_started():
-                with contextlib.suppress(RuntimeError, TimeoutError):
-                    self._on_loop(self._disconnect, callback_timeout=2 * _DISCONNECT_SECONDS)
-                runner.stop()
-            self.status = Status.closed
+            # One caller must not stop the loop while another is using it.
+            with self._stopping_loop:
+                runner = getattr(self, "_loop_runner", None)
+                if runner and runner.is_started():
+                    with contextlib.suppress(RuntimeError, TimeoutError):
+                        self._on_loop(self._disconnect, callback_timeout=2 * _DISCONNECT_SECONDS)
+                    runner.stop()
+                self.status = Status.closed
 
     def _mark_closing(self) -> None:
         # A Client looks at this before it tries to reconnect.
@@ -245,32 +312,47 @@ class DeployedCluster(SpecCluster):
         if self._starting:
             self._starting.cancel()
             await asyncio.gather(self._starting, return_exceptions=True)
+        await self._close_comms()
+        self._silence.close()
+        self.status = Status.closed
+
+    async def _close_comms(self) -> None:
+        self._connected_to = None
         self._adaptive = None  # upstream would stop it, and a detached cluster needs it
         if self._watch_worker_status_comm:
             self._watch_worker_status_comm.abort()  # closing would wait for a dead peer
         with contextlib.suppress(OSError):
             await asyncio.wait_for(Cluster._close(self), _DISCONNECT_SECONDS)
-        if self._deployment.roll.ended:
-            self._silence.close()
-        self.status = Status.closed
 
-    def _on_end(self) -> None:
-        self._mark_closing()
+    def _soon(self, call: Callable[[], Awaitable[None]]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has been closed
             assert self.loop
-            self.loop.add_callback(self._disconnect)
-        self._deployment.close_quietly()
+            self.loop.add_callback(call)
+
+    def _on_end(self, why: VMProviderError) -> None:
+        self._mark_closing()
+        self._soon(self._disconnect)
+        close.close_quietly(self._session)
 
     def _at_exit(self) -> None:
         self.status = Status.closed
-        deployment, options = self._deployment, self._deployment.options
-        deletes = options.shutdown_on_close
+        session, options = self._session, self._session.options
+        is_founder, deletes = session.role is Role.FOUNDER, options.shutdown_on_close
         if deletes is None:
-            deletes = deployment.is_founder and not (options.detached or deployment.roll.paused)
-        if deletes or (deployment.is_founder and not deployment.is_up):
-            deployment.close("Python exited")
+            deletes = is_founder and not (options.detached or session.control.status().paused)
+        has_failed_to_start = is_founder and session.phase in (Phase.NEW, Phase.STARTING)
+        if session.phase is not Phase.DETACHED and (
+            deletes or has_failed_to_start or session.phase is Phase.CLOSING
+        ):
+            close.close(session, "Python exited")
         else:
-            deployment.detach(for_good=deployment.is_founder)
+            close.detach(session, for_good=is_founder)
+
+
+def _is_client_shutdown() -> bool:
+    """``Client.shutdown()`` asks its cluster for a plain ``close()``, and means more than that."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code is Client._shutdown.__code__ for frame, _ in frames)
 
 
 def _client_security(keys: Keys | None) -> Security:

@@ -1,4 +1,5 @@
-"""The only reconciler: it makes the cloud's VMs match what the user asked for.
+"""The cluster's state, and every decision to launch, drain or delete.
 
-It runs in threads and knows nothing of ``SpecCluster``.
+``core.Controller`` decides and does no I/O. ``loop.ControlLoop`` gives it threads. Everyone else
+sends ``commands`` and reads a ``snapshot``.
 """

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from dask_vmprovider._support.codec import UNSHARED
+from dask_vmprovider.agent.protocol import NodeState, Overview
 from dask_vmprovider.model import VM, Offering, Stage
 
 
@@ -27,7 +27,7 @@ class Claim:
     group: str
     number: int
     attempt: int = 1
-    """One more than that of the failed VM which it replaces."""
+    """One more than that of the short-lived VM which it replaces."""
     stage: Stage = Stage.REQUESTED
     launch: Launch | None = None
     offering: Offering | None = None
@@ -38,8 +38,8 @@ class Claim:
     """Whether a listing has ever shown its VM."""
     unlisted: bool = False
     """Whether the latest listing left its VM out."""
-    report: dict[str, Any] = field(default_factory=dict, metadata=UNSHARED)
-    """Its agent's latest report."""
+    report: NodeState = field(default_factory=NodeState)
+    """Its agent's latest report. Each controller has it from the hub."""
     absent_since: float | None = None
     """Since when the scheduler has lacked the workers that had joined."""
     leaving: bool = False
@@ -84,7 +84,7 @@ class Load(NamedTuple):
 _NO_LOAD = Load()
 
 
-def loads_of(overview: dict[str, Any]) -> dict[str, Load]:
+def loads_of(overview: Overview) -> dict[str, Load]:
     loads: dict[str, Load] = {}
     hosts: dict[str, set[str]] = {}
     for worker in overview["workers"].values():
@@ -111,11 +111,13 @@ def host_names(claim: Claim) -> dict[str, str]:
     return {claim.name: claim.vm.private_address, **others}
 
 
-def merge_reports(reports: list[dict[str, Any]]) -> dict[str, Any]:
+def merge_reports(reports: list[NodeState]) -> NodeState:
     """A claim has come as far as its slowest host, and has the troubles of them all."""
     if len(reports) == 1 or not any(reports):
         return reports[0] if reports else {}
-    stages = list(Stage)
+    stages: list[str] = list(Stage)
     slowest = min(reports, key=lambda each: stages.index(each.get("stage", Stage.BOOTING)))
-    merged = {key: value for report in (*reports, slowest) for key, value in report.items()}
+    merged: NodeState = {}
+    for report in (*reports, slowest):
+        merged.update(report)
     return {**merged, "stage": slowest.get("stage", Stage.BOOTING)}

@@ -1,228 +1,321 @@
-"""The loop: observe, decide, then launch and delete in batches."""
+"""The controller: events go in, effects come out, and nothing here does I/O or reads a clock.
+
+It works in rounds. A round polls the hub and then, from that one reply, decides. So a call to the
+cloud starts only just after the hub has confirmed the lease and taken the intent to make it.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import logging
-import threading
-import time
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from enum import Enum, auto
 
-from dask_vmprovider.agent.hub.watchdog import max_cost_reason, no_client_reason
-from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.agent.steps import TAIL_LINES
-from dask_vmprovider.boot.cloudinit import Boot
-from dask_vmprovider.controller import plan
+from dask_vmprovider._support.clock import Instant
+from dask_vmprovider.agent import protocol
+from dask_vmprovider.controller import endings, events, plan, wire
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.launches import Launcher
-from dask_vmprovider.controller.listings import Lister
-from dask_vmprovider.controller.reconcile import Steering
-from dask_vmprovider.controller.replication import HubLine, ended_because
-from dask_vmprovider.controller.state import Roll
-from dask_vmprovider.errors import UnreachableError, VMProviderError
-from dask_vmprovider.model import SCHEDULER, VM, Stage
+from dask_vmprovider.controller.contact import Contact
+from dask_vmprovider.controller.events import Effect
+from dask_vmprovider.controller.launches import Launches
+from dask_vmprovider.controller.listings import Listing, Listings
+from dask_vmprovider.controller.postmortems import Postmortems
+from dask_vmprovider.controller.reconcile import Reconciler
+from dask_vmprovider.controller.replication import Replication
+from dask_vmprovider.controller.reports import Reports
+from dask_vmprovider.controller.snapshot import ControlStatus, Snapshot
+from dask_vmprovider.controller.state import ClusterState, GroupSpec, GroupState
+from dask_vmprovider.controller.term import Term
+from dask_vmprovider.errors import TransientError, VMProviderError
+from dask_vmprovider.model import SCHEDULER, ClusterIdentity, Group, Stage
 from dask_vmprovider.options.cluster import Options
-from dask_vmprovider.provider import Provider
 
-logger = logging.getLogger(__name__)
-
-_LOGS_A_TICK = 3
-"""When a whole batch fails, a few logs say as much as all of them."""
 _DELETE_PAUSE = 5.0
-_SILENCE = 60.0
+_AFTER_THE_END = -1
+"""The number of the term in which a follower settles launches for its teardown."""
 
 
-class Fleet:
+class Role(Enum):
+    FOUNDER = auto()
+    ATTACHED = auto()
+    OBSERVER = auto()
+    """Never leads, and does not keep the cluster alive."""
+    SCHEDULER = auto()
+    """On the scheduler's VM of a detached cluster."""
+
+
+class Controller:
     def __init__(
         self,
-        roll: Roll,
-        line: HubLine,
-        provider: Provider,
+        cluster: ClusterIdentity,
         options: Options,
-        boot: Boot,
-        expires: float | None,
-        after_tick: Callable[[], None],
+        role: Role,
+        new_token: Callable[[], str],
+        now: Instant,
+        version: int = protocol.VERSION,
+        expires: float | None = None,
     ) -> None:
-        self.roll = roll
-        self._wakeup = threading.Event()
-        self.line = line
-        self.lister = Lister(roll, provider, options.connects_privately)
-        self.launcher = Launcher(roll, provider, options, boot, expires, self.wake)
-        self._steering = Steering(roll, options)
-        self._provider = provider
+        state = self._state = ClusterState(cluster)
+        state.now = now.wall
+        is_founder = role is Role.FOUNDER
+        # One name for all its lives, so that after a crash it need not wait out its own lease.
+        name = "resident" if role is Role.SCHEDULER else new_token()
+        link = self._link = Replication(state, name, version, is_founder, options.is_capped)
+        link.is_client = role in (Role.FOUNDER, Role.ATTACHED)
+        link.wants_lease = role is not Role.OBSERVER and not (
+            role is Role.ATTACHED and options.detached
+        )
         self._options = options
         self._expires = expires
-        self._after_tick = after_tick
-        self._stopped = False
-        self._deleter: threading.Thread | None = None
-        self._delete_at = 0.0
-        self._silent_for = 0.0
-        self._has_led = line.leads
-        self._ticking = threading.Lock()
+        self._reports = Reports(state)
+        self._listings = Listings(state, options)
+        self._launches = Launches(state, options, new_token)
+        self._postmortems = Postmortems()
+        self._ended: VMProviderError | None = None
+        self._is_running = False
+        self._is_stopped = False
+        self._may_have_created = not is_founder
+        self._contact = Contact(state, options)
+        self._poll: events.PollHub | None = None
+        self._last_round = now
+        self._pause = 0.0
+        self._is_hurried = False
+        if is_founder:
+            scheduler = Group(SCHEDULER, options.shape(SCHEDULER))
+            for group, size in ((scheduler, 1), (options.worker_group(), options.n_workers)):
+                state.groups[group.name] = GroupState(GroupSpec(group))
+                state.resize(state.groups[group.name], size)
 
-    def start(self) -> None:
-        threading.Thread(target=self._run, name="dask-vm-fleet", daemon=True).start()
+    def step(self, event: events.Input | events.Outcome, now: Instant) -> list[Effect]:
+        self._state.now = now.wall
+        effects = list(self._handle(event, now))
+        log, self._state.log = self._state.log, []
+        return [*log, *effects]
 
-    def wake(self) -> None:
-        self._wakeup.set()
+    def seconds_to_tick(self, now: Instant) -> float:
+        if not self._is_running or self._is_stopped or self._ended or self._poll:
+            return math.inf
+        return 0 if self._is_hurried else max(0, self._pause - now.since(self._last_round))
 
-    def stop(self) -> None:
-        """No launch begins after this returns."""
-        with self.roll.lock:
-            self._stopped = True
-        self.wake()
+    def status(self, now: Instant) -> ControlStatus:
+        link, term, scheduler = self._link, self._link.term, self._state.scheduler
+        contact = self._contact
+        return ControlStatus(
+            ended=self._ended,
+            paused=self._state.paused or contact.is_labelled_paused,
+            paused_for=contact.paused_for if contact.answers else None,
+            hub_address=contact.address,
+            hub_answers=contact.answers,
+            scheduler_joined=scheduler is not None and scheduler.stage is Stage.JOINED,
+            has_state=link.has_state,
+            leads=term is not None,
+            has_company=link.has_company,
+            is_alone=term is not None and contact.is_fresh(now) and not link.has_company,
+            open_commands=len(link.outbox),
+            polls_sent=link.sequence,
+            last_answered=contact.answered.message["sequence"] if contact.answered else 0,
+            may_have_created=self._may_have_created,
+            has_unsettled_launch=bool(term and (term.launching or term.resend_at)),
+        )
 
-    def last_word(self) -> None:
-        """After ``stop``: give up the lease, and learn what another leader has under way."""
-        self.line.wants_lease = False
-        if self._ticking.acquire(timeout=3):
-            try:
-                self.line.poll(timeout=3)
-            finally:
-                self._ticking.release()
+    def snapshot(self, now: Instant) -> Snapshot:
+        return Snapshot.of(self._state, self.status(now))
 
-    def known_vms(self) -> list[VM]:
-        with self.roll.lock:
-            return [*self.roll.doomed.values(), *(c.vm for c in self.roll.claims() if c.vm)]
-
-    def last_lines(self, claim: Claim) -> tuple[str, ...]:
-        """From the hub's log or, where the VM never answered, from its serial console."""
-        lines = []
-        if claim.report and self.line.hub:
-            with contextlib.suppress(OSError):
-                logs = self.line.hub.call("/logs", {"names": [claim.name]})
-                lines = [entry[3] for entry in logs.get(claim.name, [])]
-        if not lines and claim.vm:
-            with contextlib.suppress(VMProviderError):
-                lines = self._provider.console(claim.vm).splitlines()
-        return tuple(printable(line) for line in lines[-TAIL_LINES:])
-
-    def _run(self) -> None:
-        while not self._stopped:
-            self._wakeup.clear()
-            try:
-                with self._ticking:
-                    self.tick()
-                self._after_tick()
-            except Exception:
-                # The loop is all that keeps the bill in check, so nothing may end it.
-                logger.exception("A tick of the fleet failed")
-                time.sleep(1)
-            self._wakeup.wait(self._pause())
-
-    def tick(self) -> None:
-        # The listing first: a VM that fails tells the hub why before it powers off.
-        if not self.roll.paused and (self.line.leads or self.line.is_lost):
-            self.lister.list_if_due(self.line.is_lost)
-        seen = self.line.poll()
-        now = time.time()
-        with self.roll.lock:
-            if self.line.leads and not self._has_led:
-                self.launcher.inherit()
-                self.lister.hurry()
-            self._has_led = self.line.leads
-            if self.roll.paused:
+    def _handle(self, event: events.Input | events.Outcome, now: Instant) -> Iterator[Effect]:
+        state, link, term = self._state, self._link, self._link.term
+        match event:
+            case events.Tick():
+                if self.seconds_to_tick(now) == 0:
+                    yield from self._start_round(now)
                 return
-            lost = self._judge(seen, now)
-        mute = [(c, v.error) for c, v in lost if v.error and not v.error.log]
-        for claim, error in mute[:_LOGS_A_TICK]:
-            error.log = self.last_lines(claim)
-        with self.roll.lock:
-            if self._stopped:
+            case events.PollDone():
+                if event.call is self._poll:
+                    self._poll = None
+                    yield from self._finish_round(event, now)
+                    self._schedule(now)
                 return
-            # Those with a log last, since the last error is the one that a wait raises.
-            for claim, verdict in reversed(lost):
-                if claim.group == SCHEDULER:
-                    self._lose_scheduler(claim, verdict, now)
-                elif not self.roll.ended and not self._has_expired(now):
-                    self._steering.lose(claim, verdict, now)
-            if self._has_overspent(now) and not self.roll.ended:
-                self.roll.ended = ended_because(max_cost_reason(self._options.max_cost or 0))
-            if self.roll.ended or not (self.line.leads and self.line.wants_lease):
-                return
-            # With the hub out of reach the cluster may be over, or have another leader.
-            if self.line.is_lost:
-                self._mention_silence(now)
-                return
-            self._steering.steer(seen, now)
-            self.launcher.assign(now)
-            self.launcher.send(now, self.line.may_send)
-            self._start_deleting(now)
+            case events.DeleteDone():
+                if term and event.call.term == term.number:
+                    self._deleted(term, event.call, event.error)
+            case events.LaunchDone(result=result):
+                is_unknown = event.is_unexpected or isinstance(result.shortfall, TransientError)
+                self._may_have_created |= bool(result.vms) or is_unknown
+                if term and event.call.term == term.number:
+                    self._launches.done(term, event)
+            case events.ListDone():
+                self._listings.done(event, link.sequence, now)
+            case events.LogRead():
+                self._postmortems.done(event)
+            case events.Submit(command_id, command):
+                leads = term is not None and link.wants_lease
+                link.outbox.add(wire.encode_command(command_id, command), leads)
+            case events.Note(error):
+                state.note(error)
+            case events.Refresh(listing=True):
+                self._listings.hurry()
+            case events.Found(specs, expires):
+                for spec in specs:
+                    state.groups[spec.group.name].spec = spec
+                self._expires, self._is_running = expires, True
+            case events.Connect(address, is_paused):
+                self._contact.connect(address, is_paused)
+                self._is_running = True
+            case events.Resign():
+                link.wants_lease = False
+            case events.Stop():
+                self._is_stopped = True
+            case events.LastPoll() if self._contact.address:
+                link.wants_lease = False
+                yield self._new_poll(self._contact.address, now)
+            case events.Settle():
+                link.term = term = term or Term.taking_over(_AFTER_THE_END, state)
+                self._poll = None  # a late reply must not take the term away
+                yield from self._launches.settle(term)
+            case events.Swept():
+                for claim in list(state.claims()):
+                    state.remove(claim, "the cluster has ended")
+                state.deletions.clear()
+        self._is_hurried = True
 
-    def _judge(self, seen: plan.Seen, now: float) -> list[tuple[Claim, plan.Verdict]]:
-        scheduler = self.roll.scheduler
-        hub_up = scheduler.joined if scheduler and scheduler.joined else now
-        in_charge = self.line.leads and not self.line.is_lost
-        return [
-            (claim, verdict)
-            for claim in self.roll.claims()
-            if claim.vm and not claim.launch and (in_charge or claim is scheduler)
-            if (verdict := plan.judge(claim, seen, now, hub_up, self._options.boot_timeout))
-        ]
-
-    def _mention_silence(self, now: float) -> None:
-        hub = self.line.hub
-        if hub and now - self.line.last_contact > _SILENCE > self._silent_for:
-            self.roll.note(
-                UnreachableError(
-                    f"The scheduler's VM at {hub.host}:{hub.port} has stopped answering.",
-                    "Nothing is scaled until it does. Check this computer's connection.",
-                )
-            )
-        self._silent_for = now - self.line.last_contact
-
-    def _has_expired(self, now: float) -> bool:
-        return self._expires is not None and now >= self._expires - 1
-
-    def _has_overspent(self, now: float) -> bool:
-        cap = self._options.max_cost
-        return cap is not None and (self.roll.cost(now).total or 0) >= cap
-
-    def _lose_scheduler(self, claim: Claim, verdict: plan.Verdict, now: float) -> None:
-        if self.roll.ended:
+    def _start_round(self, now: Instant) -> Iterator[Effect]:
+        self._is_hurried, self._last_round = False, now
+        if self._contact.address:
+            yield self._new_poll(self._contact.address, now)
             return
-        if self._options.keep_failed_vms and "failure" in claim.report:
-            self.roll.kept[claim.name] = now + self._options.keep_failed_vms
-        patience = self._options.no_client_timeout
-        if self._has_expired(now):
-            self.roll.ended = ended_because("it reached its max_lifetime")
-        elif verdict.error and claim.joined is None:
-            self.roll.ended = verdict.error
-        elif verdict.error:
-            self.roll.ended = ended_because(verdict.error.summary.rstrip("."))
-            self.roll.ended.log, self.roll.ended.__cause__ = verdict.error.log, verdict.error
-        elif self._has_overspent(now):
-            self.roll.ended = ended_because(max_cost_reason(self._options.max_cost or 0))
-        elif patience and now - self.line.last_contact > patience:
-            self.roll.ended = ended_because(no_client_reason(patience))
+        listing, term = self._listings.take(math.inf), self._link.term
+        if term and not self._contact.exists:
+            yield from self._lead(term, plan.Observation(), listing, now)
         else:
-            self.roll.ended = ended_because(f"the scheduler's VM is lost, as {verdict.reason}")
+            yield from self._without_hub(listing, now)
+        self._schedule(now)
 
-    def _start_deleting(self, now: float) -> None:
-        idle = self._deleter is None or not self._deleter.is_alive()
-        if self.roll.doomed and idle and now >= self._delete_at:
-            vms = list(self.roll.doomed.values())
-            self._deleter = threading.Thread(target=self._delete, args=(vms,), daemon=True)
-            self._deleter.start()
+    def _new_poll(self, address: str, now: Instant) -> events.PollHub:
+        self._poll = events.PollHub(address, self._link.message(now), now)
+        return self._poll
 
-    def _delete(self, vms: list[VM]) -> None:
-        try:
-            self._provider.delete(vms)
-        except VMProviderError as error:
-            with self.roll.lock:
-                self._delete_at = time.time() + _DELETE_PAUSE
-                self.roll.note(error)
+    def _finish_round(self, done: events.PollDone, now: Instant) -> Iterator[Effect]:
+        state, link, poll, reply = self._state, self._link, done.call, done.reply
+        listing = self._listings.take(poll.message["sequence"])
+        if isinstance(reply, VMProviderError):
+            if not self._is_stopped:
+                self._contact.missed(reply)
+                yield from self._without_hub(listing, now)
             return
-        with self.roll.lock:
-            for vm in vms:
-                self.roll.doomed.pop(vm.id, None)
-                self.lister.deleted[vm.id] = time.time()
+        self._contact.heard(poll, reply)
+        earlier = link.term
+        yield from link.absorb(reply, now)
+        seen, term = self._reports.observe(poll.message, reply), link.term
+        if term is not earlier:
+            self._listings.hurry()
+        if self._is_stopped:
+            return
+        if not self._contact.is_fresh(now):
+            self._is_hurried = True
+        elif reply["ended"] and not (state.scheduler and "failure" in state.scheduler.report):
+            self._ended = endings.ended_because(reply["ended"])
+        elif term and link.wants_lease and not reply["ended"]:
+            link.carry_out(reply["orders"])
+            self._is_hurried |= bool(reply["orders"]) or term is not earlier
+            if not state.paused:
+                self._reports.follow(seen)
+                yield from self._lead(term, seen, listing, now)
+        elif state.scheduler:
+            yield from self._judge_scheduler(state.scheduler, seen, now)
 
-    def _pause(self) -> float:
-        with self.roll.lock:
-            claims = list(self.roll.claims())
-            at_rest = not (self.roll.doomed or self.line.has_open_orders) and all(
-                claim.stage in (Stage.JOINED, Stage.PAUSED) for claim in claims
-            )
-        # A tick's cost grows with the fleet, so its share of a core stays level.
-        return max(1.0 if at_rest else 0.2, len(claims) / 2000)
+    def _schedule(self, now: Instant) -> None:
+        claims = list(self._state.claims())
+        at_rest = not (self._state.deletions or self._link.outbox) and all(
+            claim.stage in (Stage.JOINED, Stage.PAUSED) for claim in claims
+        )
+        # A round's cost grows with the cluster, so its share of a core stays level.
+        self._last_round, self._pause = now, max(1.0 if at_rest else 0.2, len(claims) / 2000)
+
+    def _lead(
+        self, term: Term, seen: plan.Observation, listing: Listing | None, now: Instant
+    ) -> Iterator[Effect]:
+        state, scheduler = self._state, self._state.scheduler
+        assert scheduler
+        if listing:
+            self._listings.absorb(listing, term)
+        yield from self._judge_scheduler(scheduler, seen, now)
+        if self._ended or (self._expires is not None and now.wall >= self._expires - 1):
+            return  # the VMs are ending themselves
+        hub_up, timeout = scheduler.joined or now.wall, self._options.boot_timeout
+        verdicts = [
+            (claim, verdict)
+            for claim in state.claims()
+            if claim.vm and not claim.launch and claim is not scheduler
+            if (verdict := plan.judge(claim, seen, now.wall, hub_up, timeout))
+        ]
+        ready, reads = self._postmortems.complete(verdicts, now)
+        yield from reads
+        reconciler = Reconciler(state, term, self._options, seen)
+        for claim, verdict in ready:
+            reconciler.lose(claim, verdict)
+        self._ended = endings.overspent(state, self._options, now.wall)
+        if self._ended:
+            return
+        reconciler.reconcile()
+        self._launches.assign(term, self._expires)
+        yield from self._call_cloud(term, now)
+
+    def _call_cloud(self, term: Term, now: Instant) -> Iterator[Effect]:
+        """Launches and deletions go to the hub first, so that a successor can finish them."""
+        launches, deletions = self._launches.open(), list(self._state.deletions.values())
+        wanted = len(launches) + len(deletions)
+        if self._contact.exists:  # before that, no other controller can lead
+            launches = [each for each in launches if each.token in term.published]
+            deletions = [vm for vm in deletions if term.written.get(f"deletion/{vm.id}") == vm]
+        self._is_hurried |= len(launches) + len(deletions) < wanted
+        yield from self._launches.send(term, launches)
+        if deletions and not term.is_deleting and now.wall >= term.delete_at:
+            term.is_deleting = True
+            yield events.DeleteVMs(term.number, deletions)
+        yield from self._listings.start_if_due(term, False, now)
+
+    def _deleted(self, term: Term, call: events.DeleteVMs, error: VMProviderError | None) -> None:
+        term.is_deleting = False
+        if error:
+            term.delete_at = self._state.now + _DELETE_PAUSE
+            self._state.note(error)
+            return
+        for vm in call.vms:
+            self._state.deletions.pop(vm.id, None)
+            term.deleted[vm.id] = self._state.now
+
+    def _without_hub(self, listing: Listing | None, now: Instant) -> Iterator[Effect]:
+        """The cluster may be over, paused, at a new address or under another leader."""
+        state, contact = self._state, self._contact
+        was_running, last_seen = not (state.paused or contact.is_labelled_paused), contact.last_seen
+        if listing:
+            contact.look_for_hub(listing)
+        if was_running and contact.is_labelled_paused:
+            self._link.lose_term()  # another leader has paused it unseen
+            for claim in state.claims():
+                if claim.vm and claim.offering:
+                    state.bill(claim, last_seen, paused=True)
+        if contact.is_gone:
+            self._ended = endings.ended_because("its scheduler's VM has been deleted")
+        elif contact.missing:
+            yield from self._judge_scheduler(contact.missing, plan.Observation(), now)
+        if not self._ended:
+            yield from self._listings.start_if_due(self._link.term, True, now)
+
+    def _judge_scheduler(
+        self, claim: Claim, seen: plan.Observation, now: Instant
+    ) -> Iterator[Effect]:
+        state, options, contact = self._state, self._options, self._contact
+        if claim.launch or not claim.vm:
+            return
+        verdict = plan.judge(claim, seen, now.wall, now.wall, options.boot_timeout)
+        ready, reads = self._postmortems.complete([(claim, verdict)] if verdict else [], now)
+        yield from reads
+        if not (verdict and ready):
+            return
+        if options.keep_failed_vms and "failure" in claim.report:
+            state.kept[claim.name] = now.wall + options.keep_failed_vms
+        self._ended = endings.of_lost_scheduler(
+            state, options, claim, verdict, contact.last_contact, self._expires
+        )
+        for each in state.claims() if contact.missing else ():
+            if each.name not in contact.still_on:
+                state.stop_billing(each.name, contact.last_seen)

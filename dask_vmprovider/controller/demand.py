@@ -6,8 +6,8 @@ import collections
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from dask_vmprovider.agent.protocol import Demand
 from dask_vmprovider.controller.claims import Load
 
 DEFAULT_MAXIMUM = 20
@@ -31,10 +31,10 @@ def serves(offered: Mapping[str, float], asked: Mapping[str, float]) -> bool:
 
 
 def assign(
-    demand: Sequence[Mapping[str, Any]], groups: Mapping[str, Mapping[str, float]]
-) -> dict[str, list[Mapping[str, Any]]]:
+    demand: Sequence[Demand], groups: Mapping[str, Mapping[str, float]]
+) -> dict[str, list[Demand]]:
     """Give each kind of task to the group that has what it asks for, and least besides."""
-    shares: dict[str, list[Mapping[str, Any]]] = {name: [] for name in groups}
+    shares: dict[str, list[Demand]] = {name: [] for name in groups}
     for kind in demand:
         able = [name for name, offered in groups.items() if serves(offered, kind["resources"])]
         if able:
@@ -43,7 +43,7 @@ def assign(
 
 
 def vms_worth(
-    kinds: Sequence[Mapping[str, Any]],
+    kinds: Sequence[Demand],
     loads: Sequence[Load],
     threads: int,
     resources: Mapping[str, float],

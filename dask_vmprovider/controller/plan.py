@@ -1,20 +1,22 @@
-"""The fleet's decisions. Time and observations come in as arguments."""
+"""The controller's decisions. Time and observations come in as arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
 
 from dask_vmprovider import errors
 from dask_vmprovider.agent.hub.watchdog import in_words
+from dask_vmprovider.agent.protocol import Demand, Trouble
 from dask_vmprovider.controller.claims import Claim, Load
-from dask_vmprovider.model import SCHEDULER, Stage
+from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Stage, VMState
 
 LISTING_LAG = 90.0
 """How long a new VM may be missing from listings."""
 SILENCE = 15.0
 """How long an agent whose workers have left the scheduler may be silent."""
+PROVEN_AFTER = 300.0
+"""A VM that worked this long before it went is no part of a crash loop."""
 LARGEST_BATCH = 1000
 
 _FAILURES: Mapping[str, type[errors.VMProviderError]] = {
@@ -29,14 +31,16 @@ _FAILURES: Mapping[str, type[errors.VMProviderError]] = {
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What the hub said this tick. None means unknown, which is never taken for gone."""
+class Observation:
+    """What the hub said in one reply. None means unknown, which is never taken for gone."""
 
     hub_answered: bool = False
     loads: Mapping[str, Load] | None = None
     drains: Mapping[str, str] = field(default_factory=dict)
     silent: Mapping[str, float] = field(default_factory=dict)
-    demand: Sequence[Mapping[str, Any]] = ()
+    demand: Sequence[Demand] = ()
+    draining: Set[str] = frozenset()
+    """The claims that it had been told to drain by then."""
 
 
 @dataclass(frozen=True)
@@ -45,23 +49,28 @@ class Verdict:
 
     reason: str
     error: errors.VMProviderError | None = None
-    """Set if it was the VM's own failure, which counts toward the breaker."""
+    """Set if it was the VM's own failure, which the user is told of."""
 
 
-def reported_error(claim: Claim, report: Mapping[str, Any]) -> errors.VMProviderError:
+def reported_error(claim: Claim, report: Trouble) -> errors.VMProviderError:
     kind = _FAILURES.get(report["kind"], errors.CrashError)
     stage = claim.report.get("stage", claim.stage)
     return kind(report["cause"], report["remedy"], vm=claim.name, stage=stage, log=report["tail"])
 
 
-def judge(claim: Claim, seen: Seen, now: float, hub_up: float, timeout: float) -> Verdict | None:
+def judge(
+    claim: Claim, seen: Observation, now: float, hub_up: float, timeout: float
+) -> Verdict | None:
     """Whether a launched claim is lost. A worker's ``timeout`` runs from ``hub_up`` at earliest."""
     assert claim.vm
     assert claim.launched is not None
     if "failure" in claim.report:
         error = reported_error(claim, claim.report["failure"])
         return Verdict(error.cause, error)
-    if not claim.vm.alive:
+    # Listings are eventually consistent, so a VM that still speaks is believed first.
+    if claim.group == SCHEDULER and seen.hub_answered and claim.vm.state is not VMState.DELETING:
+        return None
+    if not claim.vm.alive and not is_paused(claim.vm):
         what = "was deleted" if claim.vm.state == "deleting" else "stopped"
         return _gone(claim, f"{what} ({claim.vm.reason})" if claim.vm.reason else what)
     if claim.unlisted and _is_really_gone(claim, seen, now):
@@ -78,14 +87,19 @@ def judge(claim: Claim, seen: Seen, now: float, hub_up: float, timeout: float) -
     return None
 
 
-def _is_really_gone(claim: Claim, seen: Seen, now: float) -> bool:
-    if claim.report:
-        # Listings are eventually consistent, so a VM that still speaks is believed first.
-        if claim.group == SCHEDULER:
-            return not seen.hub_answered
+def is_paused(vm: VM) -> bool:
+    return vm.state is VMState.STOPPED and PAUSED_LABEL in vm.labels
+
+
+def should_be_listed(claim: Claim, at: float) -> bool:
+    return claim.listed or at - (claim.launched or at) > LISTING_LAG
+
+
+def _is_really_gone(claim: Claim, seen: Observation, now: float) -> bool:
+    if claim.report and claim.group != SCHEDULER:
         in_scheduler = seen.loads is None or claim.name in seen.loads
         return not in_scheduler and (claim.joined is not None or claim.name in seen.silent)
-    return claim.listed or now - (claim.launched or now) > LISTING_LAG
+    return should_be_listed(claim, now)
 
 
 def _gone(claim: Claim, what: str) -> Verdict:
@@ -101,8 +115,8 @@ def _gone(claim: Claim, what: str) -> Verdict:
     return Verdict(error.cause, error)
 
 
-def late_error(claim: Claim, timeout: float) -> errors.BootTimeoutError:
-    if claim.stage is Stage.BOOTING:
+def late_error(vm: str, stage: Stage, timeout: float) -> errors.BootTimeoutError:
+    if stage is Stage.BOOTING:
         remedy = (
             "It never answered. Check that the image has cloud-init and Python 3.8+, and that "
             "the firewall lets the VMs reach each other; or raise boot_timeout."
@@ -110,12 +124,23 @@ def late_error(claim: Claim, timeout: float) -> errors.BootTimeoutError:
     else:
         remedy = "Raise boot_timeout, or trim the environment with package_sync_only."
     cause = f"The VM did not join within {in_words(timeout)}."
-    return errors.BootTimeoutError(cause, remedy, vm=claim.name, stage=claim.stage)
+    return errors.BootTimeoutError(cause, remedy, vm=vm, stage=stage)
 
 
 def _late(claim: Claim, timeout: float) -> Verdict:
-    error = late_error(claim, timeout)
+    error = late_error(claim.name, claim.stage, timeout)
     return Verdict(error.cause, error)
+
+
+def short_life_error(claim: Claim, reason: str) -> errors.BootError:
+    """For a VM that went with no failure of its own, as a spot VM may."""
+    assert claim.vm
+    when = "before it joined" if claim.joined is None else "soon after it joined"
+    remedy = "Check that the image boots and has cloud-init, and that no task brings the VM down."
+    if claim.vm.spot:
+        remedy += ' If they are being preempted, use spot_policy="spot_with_fallback".'
+    cause = f"The VM was lost {when}: {reason}."
+    return errors.BootError(cause, remedy, vm=claim.name, stage=claim.stage)
 
 
 def trips_breaker(claim: Claim, error: Exception, streak: int, any_working: bool) -> bool:

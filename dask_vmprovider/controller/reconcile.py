@@ -1,153 +1,196 @@
-"""Applying the plan to the roll: replacing what is lost, draining, and following demand."""
+"""The leader's plan for the workers: replacing what is lost, draining, and following demand."""
 
 from __future__ import annotations
 
 import logging
+import math
 
 from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.controller import demand, plan
 from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.state import Pool, Roll
-from dask_vmprovider.errors import VMProviderError
+from dask_vmprovider.controller.state import ClusterState, GroupState, Log
+from dask_vmprovider.controller.term import Term
+from dask_vmprovider.errors import BudgetError, VMProviderError
 from dask_vmprovider.model import Stage
 from dask_vmprovider.options.cluster import Options
 
-logger = logging.getLogger(__name__)
-
-_PROVEN_AFTER = 300.0
-"""A VM that worked this long before it failed is no part of a crash loop."""
 _DRAIN_RETRY = 60.0
 _LEAST_COOL_DOWN = 10.0
-_UNUSED_AFTER = 5.0
+_UNSERVED_AFTER = 5.0
 
 
-class Steering:
-    """Every method runs under the roll's lock."""
+class Reconciler:
+    """For one observation."""
 
-    def __init__(self, roll: Roll, options: Options) -> None:
-        self._roll = roll
+    def __init__(
+        self, state: ClusterState, term: Term, options: Options, seen: plan.Observation
+    ) -> None:
+        self._state = state
+        self._term = term
         self._options = options
-        self._dampers: dict[str, tuple[demand.Policy, demand.Damper]] = {}
-        self._undrainable: set[str] = set()
-        self._unserved_since: float | None = None
-        self._warned_unserved = False
+        self._seen = seen
+        self._now = state.now
 
-    def lose(self, claim: Claim, verdict: plan.Verdict, now: float) -> None:
-        pool, error = self._roll.pools[claim.group], verdict.error
+    def lose(self, claim: Claim, verdict: plan.Verdict) -> None:
+        assert claim.vm
         keep_for = self._options.keep_failed_vms if "failure" in claim.report else None
-        self._roll.strike(claim, verdict.reason, keep_for)
-        if claim.leaving:
-            return
-        if error is None:
-            logger.info("VM %s is lost: %s.", claim.name, verdict.reason)
-            self._after_preemption(pool, claim)
-            return
-        pool.streak += 1
-        self._roll.note(error)
-        if claim.joined is not None and now - claim.joined > _PROVEN_AFTER:
-            claim.attempt = 0
-        if not pool.blocked:
-            pool.obstacle = error
-            if plan.trips_breaker(claim, error, pool.streak, bool(pool.working)):
-                pool.blocked, pool.obstacle = True, _tripped(error)
-                self._roll.note(pool.obstacle)
-        self._roll.mint(pool, claim.attempt + 1)
+        last_seen = None
+        if claim.unlisted or not claim.vm.alive:
+            silence = self._seen.silent.get(claim.name, 0)
+            last_seen = min(claim.absent_since or self._now, self._now - silence)
+        if not claim.leaving:
+            if verdict.error:
+                self._state.note(verdict.error)
+            else:
+                self._log(logging.INFO, f"VM {claim.name} is lost: {verdict.reason}.")
+            self._count_loss(claim, verdict)
+        self._state.remove(claim, verdict.reason, last_seen, keep_for)
+        if not claim.leaving:
+            self._replace(claim, verdict)
 
-    def steer(self, seen: plan.Seen, now: float) -> None:
-        if seen.loads is not None:
-            self._follow_demand(seen, now)
-            self._warn_if_unserved(seen, now)
-        for pool in self._roll.worker_pools:
-            for claim in list(pool.claims.values()):
-                if "notice" in claim.report and not claim.preempted:
-                    self._heed_notice(pool, claim)
-            self._roll.resize(pool, pool.target)
-            for claim in [c for c in pool.claims.values() if c.leaving and not c.launch]:
-                self._see_off(claim, seen, now)
-            if len(pool.working) >= pool.target:
-                pool.obstacle, pool.blocked = None, False
+    def reconcile(self) -> None:
+        if self._seen.loads is not None:
+            self._follow_demand()
+            self._warn_if_unserved()
+        short = []
+        for group in self._state.worker_groups:
+            for claim in [c for c in group.claims.values() if "notice" in c.report]:
+                self._heed_notice(claim)
+            self._state.resize(group, group.target)
+            for claim in [c for c in group.claims.values() if c.leaving and not c.launch]:
+                self._drain(claim)
+            if len(group.working) >= group.target:
+                group.obstacle, group.blocked = None, False
+            elif not (group.blocked or isinstance(group.obstacle, BudgetError)):
+                short.append(group)
+        self._term.short_since = (self._term.short_since or self._now) if short else None
+        self._term.is_waiting_for_vms = self._is_waiting_for(short)
 
-    def _heed_notice(self, pool: Pool, claim: Claim) -> None:
+    def _heed_notice(self, claim: Claim) -> None:
         was_wanted = not claim.leaving
         claim.preempted = claim.leaving = True
         if was_wanted:
-            self._after_preemption(pool, claim)
+            verdict = plan.Verdict("it was told to shut down")
+            self._count_loss(claim, verdict)
+            self._replace(claim, verdict)
 
-    def _after_preemption(self, pool: Pool, claim: Claim) -> None:
-        if claim.vm and claim.vm.spot and not self._options.spot_replacement:
-            pool.target = max(0, pool.target - 1)
-
-    def _see_off(self, claim: Claim, seen: plan.Seen, now: float) -> None:
-        why = "preempted" if claim.preempted else "scaled down"
-        # It may have joined and taken a task since the last look, so only a fresh one counts.
-        empty = claim.name not in seen.loads if seen.loads is not None else not claim.report
-        if claim.forced or empty:
-            self._roll.strike(claim, why)
+    def _count_loss(self, claim: Claim, verdict: plan.Verdict) -> None:
+        """Every VM that goes early counts toward the breaker, whatever took it."""
+        group = self._state.groups[claim.group]
+        if claim.joined is not None and self._now - claim.joined > plan.PROVEN_AFTER:
+            claim.attempt = 0
+        group.streak += verdict.error is not None or claim.joined is None
+        if claim.joined is None and claim.offering and claim.offering.spot and not verdict.error:
+            # As for a stockout, which paces the replacements and lets other offerings in.
+            self._term.shortages.ran_out(claim.offering, self._now)
+        if group.blocked:
             return
-        claim.draining_since = claim.draining_since or now
-        self._roll.advance(claim, Stage.DRAINING, why)
+        group.obstacle = verdict.error or group.obstacle
+        error = verdict.error or plan.short_life_error(claim, verdict.reason)
+        if plan.trips_breaker(claim, error, group.streak, bool(group.working)):
+            group.blocked, group.obstacle = True, _tripped(error)
+            self._state.note(group.obstacle)
+
+    def _replace(self, claim: Claim, verdict: plan.Verdict) -> None:
+        group = self._state.groups[claim.group]
+        is_preempted = claim.vm and claim.vm.spot and not verdict.error
+        if is_preempted and not self._options.spot_replacement:
+            group.target = max(0, group.target - 1)
+        else:
+            self._state.add_claim(group, claim.attempt + 1)
+
+    def _drain(self, claim: Claim) -> None:
+        seen, why = self._seen, "preempted" if claim.preempted else "scaled down"
+        if claim.forced or self._is_empty(claim):
+            self._state.remove(claim, why)
+            return
+        claim.draining_since = claim.draining_since or self._now
+        if claim.joined is not None or claim.name in self._state.loads:
+            self._state.advance(claim, Stage.DRAINING, why)
         if claim.preempted:
             return  # it has until the cloud takes it
+        busy_for = self._now - claim.draining_since
         if seen.drains.get(claim.name) == "stuck":
-            self._keep(claim, "no other worker can take what it holds", now)
-        elif now - claim.draining_since > self._options.drain_timeout:
-            self._keep(claim, f"it is still busy after {in_words(now - claim.draining_since)}", now)
+            self._keep(claim, "no other worker can take what it holds")
+        elif busy_for > self._options.drain_timeout:
+            self._keep(claim, f"it is still busy after {in_words(busy_for)}")
 
-    def _keep(self, claim: Claim, why: str, now: float) -> None:
-        pool = self._roll.pools[claim.group]
-        if pool.insists:
-            self._roll.strike(claim, f"scaled to zero, though {why}")
+    def _is_empty(self, claim: Claim) -> bool:
+        seen = self._seen
+        if not seen.hub_answered:
+            return True  # there is no hub yet
+        # Until the hub knows that it is leaving, it can still join and be given work.
+        if claim.name not in seen.draining:
+            return False
+        if seen.loads is None:
+            return claim.joined is None and claim.stage not in (Stage.STARTING, Stage.DRAINING)
+        return claim.name not in seen.loads
+
+    def _keep(self, claim: Claim, why: str) -> None:
+        group = self._state.groups[claim.group]
+        if group.insists:
+            self._state.remove(claim, f"scaled to zero, though {why}")
             return
-        pool.target = max(pool.target, len(pool.wanted) + 1) if claim.released else pool.target
-        self._roll.recall(claim, f"kept, since {why}")
-        claim.kept_until = now + _DRAIN_RETRY
-        if claim.name not in self._undrainable:
-            self._undrainable.add(claim.name)
-            logger.warning(
-                "VM %s could not be drained and is kept: %s. scale(n, force=True) deletes it.",
-                claim.name,
-                why,
+        group.target = max(group.target, len(group.wanted) + 1) if claim.released else group.target
+        self._state.recall(claim, f"kept, since {why}")
+        claim.kept_until = self._now + _DRAIN_RETRY
+        if claim.name not in self._term.warned_of:
+            self._term.warned_of.add(claim.name)
+            self._log(
+                logging.WARNING,
+                f"VM {claim.name} could not be drained and is kept: {why}. "
+                "scale(n, force=True) deletes it.",
             )
 
-    def _follow_demand(self, seen: plan.Seen, now: float) -> None:
-        pools = [pool for pool in self._roll.worker_pools if pool.policy]
-        shares = demand.assign(seen.demand, {p.group.name: p.group.resources for p in pools})
-        boot = self._roll.boot_seconds
-        for pool in pools:
-            name, policy = pool.group.name, pool.policy
+    def _follow_demand(self) -> None:
+        state, dampers = self._state, self._term.dampers
+        groups = [group for group in state.worker_groups if group.policy]
+        shares = demand.assign(self._seen.demand, {g.name: g.spec.group.resources for g in groups})
+        for group in groups:
+            policy, described, boot = group.policy, group.spec.group, state.boot_seconds
             assert policy
-            if name not in self._dampers or self._dampers[name][0] != policy:
-                self._dampers[name] = policy, demand.Damper(pool.target, now)
-            damper = self._dampers[name][1]
-            if now - damper.looked < policy.interval:
+            if group.name not in dampers or dampers[group.name][0] != policy:
+                dampers[group.name] = policy, demand.Damper(group.target, self._now)
+            damper = dampers[group.name][1]
+            if self._now - damper.looked < policy.interval:
                 continue
-            loads = [self._roll.loads[each] for each in pool.claims if each in self._roll.loads]
-            resources = {k: v * pool.group.processes for k, v in pool.group.resources.items()}
-            threads = max((load.threads for load in loads), default=0) or threads_per_vm(pool)
+            loads = [state.loads[each] for each in group.claims if each in state.loads]
+            resources = {k: v * described.processes for k, v in described.resources.items()}
+            threads = max((load.threads for load in loads), default=0) or group.spec.threads_per_vm
             duration = policy.target_duration or boot
-            wish = demand.vms_worth(shares[name], loads, threads, resources, duration)
+            wish = demand.vms_worth(shares[group.name], loads, threads, resources, duration)
             cool_down = policy.cool_down or max(2 * boot, _LEAST_COOL_DOWN)
-            pool.target = damper.settle(wish, policy, cool_down, now)
-        for name in self._dampers.keys() - shares.keys():
-            del self._dampers[name]
+            group.target = damper.settle(wish, policy, cool_down, self._now)
+        for name in dampers.keys() - shares.keys():
+            del dampers[name]
 
-    def _warn_if_unserved(self, seen: plan.Seen, now: float) -> None:
-        coming = any(pool.target or pool.policy for pool in self._roll.worker_pools)
+    def _is_waiting_for(self, short: list[GroupState]) -> bool:
+        """Whether tasks, or a cluster with no worker yet, wait for VMs that can still come."""
+        if not short:
+            return False
+        shares = demand.assign(self._seen.demand, {g.name: g.spec.group.resources for g in short})
+        if any(shares.values()):
+            return True
+        claims = [claim for group in self._state.worker_groups for claim in group.claims.values()]
+        if any(claim.joined for claim in claims):
+            return False
+        waited = self._now - (self._term.short_since or self._now)
+        return waited < self._options.start_timeout or any(claim.vm for claim in claims)
+
+    def _warn_if_unserved(self) -> None:
+        term, seen = self._term, self._seen
+        coming = any(group.target or group.policy for group in self._state.worker_groups)
         if seen.loads or coming or not seen.demand:
-            self._unserved_since, self._warned_unserved = None, False
+            term.unserved_since = None
             return
-        self._unserved_since = self._unserved_since or now
-        if now - self._unserved_since > _UNUSED_AFTER and not self._warned_unserved:
-            self._warned_unserved = True
-            logger.warning(
-                "Tasks are waiting, but the cluster has no workers. Call scale(n) or adapt()."
-            )
+        term.unserved_since = term.unserved_since or self._now
+        if self._now - term.unserved_since > _UNSERVED_AFTER:
+            term.unserved_since = math.inf  # once is enough
+            text = "Tasks are waiting, but the cluster has no workers. Call scale(n) or adapt()."
+            self._log(logging.WARNING, text)
 
-
-def threads_per_vm(pool: Pool) -> int:
-    """As far as it can be known before a VM has joined."""
-    asked = pool.group.worker_options.get("nthreads")
-    return int(asked) * pool.group.processes if asked else pool.offerings[0].cpus
+    def _log(self, level: int, text: str) -> None:
+        self._state.log.append(Log(level, text))
 
 
 def _tripped(error: VMProviderError) -> VMProviderError:

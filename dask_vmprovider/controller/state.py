@@ -1,4 +1,7 @@
-"""The fleet's state: the groups, what each should be, and their claims. No I/O."""
+"""The cluster's state: its groups, what each should be, and their claims.
+
+Only the leader changes it. The hub keeps the copy that counts, which the others read.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,10 @@ import collections
 import itertools
 import logging
 import statistics
-import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from dask_vmprovider._support.codec import UNSHARED
 from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.claims import Claim, Event, Load
 from dask_vmprovider.controller.demand import Policy
@@ -28,35 +29,51 @@ from dask_vmprovider.model import (
 )
 from dask_vmprovider.placement import cost
 
-logger = logging.getLogger(__name__)
-
 _MOST_ERRORS = 200
 _USUAL_BOOT = 60.0
+_REPEAT_AFTER = 600.0
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """A group, with the machines that it may be given."""
+
+    group: Group
+    offerings: Sequence[Offering] = ()
+    prices: Mapping[str, Price] = field(default_factory=dict)
+    """By ``cost.price_key``, if something needs them."""
+
+    def price(self, offering: Offering) -> Price:
+        return self.prices.get(cost.price_key(offering), Price())
+
+    @property
+    def threads_per_vm(self) -> int:
+        """As far as it can be known before a VM has joined."""
+        asked = self.group.worker_options.get("nthreads")
+        return int(asked) * self.group.processes if asked else self.offerings[0].cpus
 
 
 @dataclass(eq=False)
-class Pool:
-    """A group, with what the user wants of it and how it is doing."""
+class GroupState:
+    """What the user wants of a group, and how it is doing."""
 
-    group: Group
-    offerings: list[Offering]
-    prices: dict[str, Price] = field(default_factory=dict)
-    """By ``cost.price_key``, once something has needed them. Replaced, never changed."""
+    spec: GroupSpec
     target: int = 0
     policy: Policy | None = None
     insists: bool = False
     """Whether VMs that cannot be drained go all the same, as after ``scale(0)``."""
     next_number: int = 0
     streak: int = 0
-    """Failed VMs since the last one that joined."""
+    """VMs that went early since the last one that joined."""
     obstacle: VMProviderError | None = None
     """Why workers are missing."""
     blocked: bool = False
     """Whether launches have stopped until the user asks again."""
-    claims: dict[str, Claim] = field(default_factory=dict, metadata=UNSHARED)
+    claims: dict[str, Claim] = field(default_factory=dict)
 
-    def price(self, offering: Offering) -> Price:
-        return self.prices.get(cost.price_key(offering), Price())
+    @property
+    def name(self) -> str:
+        return self.spec.group.name
 
     @property
     def wanted(self) -> list[Claim]:
@@ -67,76 +84,87 @@ class Pool:
         return [claim for claim in self.claims.values() if claim.is_working]
 
 
-class Roll:
-    """Hold ``lock`` to read or change anything."""
+class Result(NamedTuple):
+    """Of a command: done, or refused with an error."""
 
-    def __init__(self, cluster: ClusterIdentity, is_capped: bool = False) -> None:
+    time: float
+    error: VMProviderError | None
+
+
+class Log(NamedTuple):
+    level: int
+    text: str
+
+
+class ClusterState:
+    def __init__(self, cluster: ClusterIdentity) -> None:
         self.cluster = cluster
-        self.is_capped = is_capped
+        self.groups: dict[str, GroupState] = {}
         self.paused = False
-        self.spells: dict[str, cost.Spell] = {}
-        """By ``VM#N``."""
-        self.lock = threading.RLock()
-        self.pools: dict[str, Pool] = {}
-        self.loads: dict[str, Load] = {}
-        self.history: list[Event] = []
-        self.errors: collections.deque[VMProviderError] = collections.deque(maxlen=_MOST_ERRORS)
-        self.doomed: dict[str, VM] = {}
+        self.deletions: dict[str, VM] = {}
         """VMs with no claim, by id, until the cloud has accepted their deletion."""
         self.kept: dict[str, float] = {}
         """Failed VMs that stay for debugging: until when, by name."""
-        self.ended: VMProviderError | None = None
+        self.billing: dict[str, cost.BillingInterval] = {}
+        """By ``VM#N``."""
+        self.results: dict[str, Result] = {}
+        self.history: list[Event] = []
+        self.errors: collections.deque[VMProviderError] = collections.deque(maxlen=_MOST_ERRORS)
+        # The rest is each controller's own.
+        self.now = 0.0
+        """The time of the step that is being taken, in seconds since the epoch."""
+        self.loads: dict[str, Load] = {}
+        self.log: list[Log] = []
+        """For the loop to write out."""
         self._boots: collections.deque[float] = collections.deque(maxlen=20)
-        self._said: dict[tuple[type, str], float] = {}
+        self._logged: dict[tuple[type, str], float] = {}
 
     def claims(self) -> Iterator[Claim]:
-        return itertools.chain.from_iterable(pool.claims.values() for pool in self.pools.values())
+        return itertools.chain.from_iterable(each.claims.values() for each in self.groups.values())
 
     @property
-    def worker_pools(self) -> list[Pool]:
-        return [pool for name, pool in self.pools.items() if name != SCHEDULER]
+    def worker_groups(self) -> list[GroupState]:
+        return [group for name, group in self.groups.items() if name != SCHEDULER]
 
     @property
     def scheduler(self) -> Claim | None:
-        pool = self.pools.get(SCHEDULER)
-        return next(iter(pool.claims.values()), None) if pool else None
+        group = self.groups.get(SCHEDULER)
+        return next(iter(group.claims.values()), None) if group else None
 
     @property
     def boot_seconds(self) -> float:
         """How long this cluster's VMs take to join."""
         return statistics.median(self._boots) if self._boots else _USUAL_BOOT
 
-    def resize(self, pool: Pool, target: int, force: bool = False) -> None:
-        """Set a group's size, and name or give up claims at once to match it."""
-        pool.target = target
-        wanted = pool.wanted
+    def resize(self, group: GroupState, target: int, force: bool = False) -> None:
+        """Set a group's size, and add or give up claims at once to match it."""
+        group.target = target
+        wanted = group.wanted
         # A VM that was on its way out is quicker than a new one.
-        going = [c for c in pool.claims.values() if c.leaving and not (c.preempted or c.released)]
+        going = [c for c in group.claims.values() if c.leaving and not (c.preempted or c.released)]
         for claim in going[: max(0, target - len(wanted))]:
             self.recall(claim, "it is wanted again")
             wanted.append(claim)
         for _ in range(target - len(wanted)):
-            self.mint(pool)
+            self.add_claim(group)
         if len(wanted) > target:
-            now = time.time()
-            stuck = 0 if force else sum(claim.kept_until > now for claim in wanted)
-            movable = [claim for claim in wanted if force or claim.kept_until <= now]
+            movable = [claim for claim in wanted if force or claim.kept_until <= self.now]
+            stuck = len(wanted) - len(movable)
             for claim in plan.choose_surplus(movable, self.loads, max(0, target - stuck)):
                 self.give_up(claim)
-        for claim in pool.claims.values():
-            claim.forced |= force and claim.leaving
+        for claim in group.claims.values() if force else ():
+            claim.forced |= claim.leaving
 
-    def mint(self, pool: Pool, attempt: int = 1) -> Claim:
-        number, pool.next_number = pool.next_number, pool.next_number + 1
-        name = vm_name(self.cluster.id, pool.group.name, number)
-        claim = pool.claims[name] = Claim(name, pool.group.name, number, attempt)
-        self.history.append(Event(time.time(), name, Stage.REQUESTED, ""))
-        return claim
+    def add_claim(self, group: GroupState, attempt: int = 1) -> None:
+        number, group.next_number = group.next_number, group.next_number + 1
+        name = vm_name(self.cluster.id, group.name, number)
+        group.claims[name] = Claim(name, group.name, number, attempt)
+        self.history.append(Event(self.now, name, Stage.REQUESTED, ""))
 
     def give_up(self, claim: Claim) -> None:
         claim.leaving = True
         if claim.is_unsent:
-            self.strike(claim, "it was not needed after all")
+            self.remove(claim, "it was not needed after all")
 
     def recall(self, claim: Claim, reason: str) -> None:
         claim.leaving = claim.forced = claim.released = False
@@ -147,54 +175,58 @@ class Roll:
     def advance(self, claim: Claim, stage: Stage, reason: str = "") -> None:
         if stage is claim.stage:
             return
-        now = time.time()
         claim.stage = stage
-        self.history.append(Event(now, claim.name, stage, reason))
+        self.history.append(Event(self.now, claim.name, stage, reason))
         if stage is Stage.JOINED and claim.joined is None:
-            claim.joined = now
-            self._boots.append(now - (claim.launched or now))
-            self.pools[claim.group].streak = 0
+            claim.joined = self.now
+            self._boots.append(self.now - (claim.launched or self.now))
+            self.groups[claim.group].streak = 0
 
-    def bill(self, claim: Claim, since: float, paused: bool = False) -> None:
-        """Begin a claim's next spell."""
-        assert claim.offering
-        number = self.stop_billing(claim.name, since)
-        spell = cost.Spell(claim.name, claim.group, claim.offering, since, paused=paused)
-        self.spells[f"{claim.name}#{number}"] = spell
-
-    def stop_billing(self, name: str, at: float) -> int:
-        """End a VM's open spell, and return how many it has had."""
-        number = next(n for n in itertools.count() if f"{name}#{n}" not in self.spells)
-        last = self.spells.get(f"{name}#{number - 1}")
-        if last and last.end is None:
-            self.spells[f"{name}#{number - 1}"] = replace(last, end=at)
-        return number
-
-    def cost(self, now: float) -> cost.Cost:
-        return cost.add_up(
-            self.spells.values(), lambda spell: self.pools[spell.group].price(spell.offering), now
-        )
-
-    def strike(self, claim: Claim, reason: str, keep_for: float | None = None) -> None:
-        """End a claim, and doom its VM."""
-        del self.pools[claim.group].claims[claim.name]
+    def remove(
+        self,
+        claim: Claim,
+        reason: str,
+        last_seen: float | None = None,
+        keep_for: float | None = None,
+    ) -> None:
+        """End a claim, and have its VM deleted. One that is gone is billed until ``last_seen``."""
+        del self.groups[claim.group].claims[claim.name]
         self.loads.pop(claim.name, None)
-        # A VM that the cloud took was last known to run when its workers left the scheduler.
-        is_gone = claim.vm and (claim.unlisted or not claim.vm.alive)
-        ended = claim.absent_since if is_gone and claim.absent_since else time.time()
-        self.stop_billing(claim.name, ended + (keep_for or 0))
+        self.stop_billing(claim.name, (last_seen or self.now) + (keep_for or 0))
         if keep_for:
-            self.kept[claim.name] = time.time() + keep_for
+            self.kept[claim.name] = self.now + keep_for
             reason += " The VM is kept for debugging."
         elif claim.vm:
-            self.doomed[claim.vm.id] = claim.vm
+            self.deletions[claim.vm.id] = claim.vm
         self.advance(claim, Stage.DELETED, reason)
+
+    def bill(self, claim: Claim, since: float, paused: bool = False) -> None:
+        """Begin a claim's next billing interval."""
+        assert claim.offering
+        number = self.stop_billing(claim.name, since)
+        self.billing[f"{claim.name}#{number}"] = cost.BillingInterval(
+            claim.name, claim.group, claim.offering, since, paused=paused
+        )
+
+    def stop_billing(self, name: str, at: float) -> int:
+        """End a VM's open interval, and return how many it has had."""
+        number = next(n for n in itertools.count() if f"{name}#{n}" not in self.billing)
+        last = self.billing.get(f"{name}#{number - 1}")
+        if last and last.end is None:
+            self.billing[f"{name}#{number - 1}"] = replace(last, end=max(at, last.start))
+        return number
+
+    def cost(self, until: float) -> cost.Cost:
+        def price(interval: cost.BillingInterval) -> Price:
+            return self.groups[interval.group].spec.price(interval.offering)
+
+        return cost.add_up(self.billing.values(), price, until)
 
     def note(self, error: VMProviderError) -> None:
         """Keep an error of the background, and log it unless its like was logged just now."""
         self.errors.append(error)
         # A cloud's words differ from reply to reply in their request id.
-        kind, now = (type(error), error.cause[:60]), time.monotonic()
-        if now - self._said.get(kind, -1e9) > 600:
-            self._said[kind] = now
-            logger.warning("%s", error)
+        kind = type(error), error.cause[:60]
+        if kind not in self._logged or self.now - self._logged[kind] > _REPEAT_AFTER:
+            self._logged[kind] = self.now
+            self.log.append(Log(logging.WARNING, str(error)))

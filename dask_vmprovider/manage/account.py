@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dask_vmprovider import clouds, store
-from dask_vmprovider._support import codec
+from dask_vmprovider.controller.core import Role
 from dask_vmprovider.errors import (
     ClusterEndedError,
     RecordError,
@@ -16,9 +16,9 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.model import VM
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import attach as attaching
-from dask_vmprovider.session import finding, recorded_options
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session import attach, close, finding, recorded_options
+from dask_vmprovider.session.core import Session
+from dask_vmprovider.ui import progress
 
 CANNOT_BE_ASKED = (RecordError, ClusterEndedError, UnreachableError, WaitTimeoutError)
 """What attaching raises for a cluster that the cloud lists."""
@@ -48,40 +48,34 @@ class Account:
         return {r.cluster.id: r for r in store.records() if r.cloud == self.cloud.section}
 
     @contextlib.contextmanager
-    def watch(self, name: str) -> Iterator[Deployment]:
+    def watch(self, name: str) -> Iterator[Session]:
         """Look on, without leading the cluster or keeping it alive."""
-        deployment = self._deployment(name, {**self.given, "progress": "none"})
-        deployment.on_end = deployment.stopping.set  # so that waits raise why it ended
-        attaching.attach(deployment, passive=True)
+        session = self._attach(name, Role.OBSERVER)
         try:
-            yield deployment
+            yield session
         finally:
-            if not deployment.is_swept:
-                deployment.abandon()
+            close.abandon(session)
 
     @contextlib.contextmanager
-    def control(self, name: str) -> Iterator[Deployment]:
-        """Give orders. If nobody else leads, this does, until they are carried out."""
-        deployment = self._deployment(name, {"progress": "none", **self.given})
-        attaching.attach(deployment)
+    def control(self, name: str) -> Iterator[Session]:
+        """Give commands. If nobody else leads, this does, until they are carried out."""
+        session = self._attach(name, Role.ATTACHED)
         try:
-            yield deployment
+            yield session
         finally:
-            deployment.detach(for_good=False)
+            close.detach(session, for_good=False)
 
-    def _deployment(self, name: str, given: Mapping[str, Any]) -> Deployment:
-        return attaching.by_name(self.cloud.options_class, self.cloud.provider_class, name, given)
+    def _attach(self, name: str, role: Role) -> Session:
+        cloud, given = self.cloud, {"progress": "none", **self.given}
+        session = attach.by_name(cloud.options_class, cloud.provider_class, name, given, role)
+        if role is not Role.OBSERVER:
+            session.listener = progress.for_options(session.options)
+        attach.attach(session)
+        return session
 
 
-def remember(deployment: Deployment) -> None:
-    """Bring the record up to date, since a cluster that nobody holds may end unseen."""
-    if deployment.record.holder or not deployment.line.has_read_board:
-        return
-    past = codec.encode(deployment.past())
-
-    def keep(record: store.Record) -> None:
-        if not record.ended:
-            record.past = {**past, "work": past["work"] or record.past.get("work", {})}
-
-    with contextlib.suppress(RecordError):
-        store.update(deployment.roll.cluster.id, keep)
+def remember(session: Session) -> None:
+    """Bring the record up to date, unless its holder will."""
+    if not session.record.holder:
+        session.collect_work(timeout=10)
+        session.save_history()

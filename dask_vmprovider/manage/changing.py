@@ -8,19 +8,22 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dask_vmprovider import store
+from dask_vmprovider._support.deadline import GRACE, Deadline
+from dask_vmprovider.controller import commands
 from dask_vmprovider.controller.demand import Policy
-from dask_vmprovider.controller.replication import ended_because
-from dask_vmprovider.controller.state import Pool
+from dask_vmprovider.controller.endings import ended_because
+from dask_vmprovider.controller.snapshot import GroupStatus
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, RecordError
 from dask_vmprovider.manage import describing
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account
 from dask_vmprovider.manage.views import Preempted, Summary
-from dask_vmprovider.model import SCHEDULER, SpotPolicy, Stage
-from dask_vmprovider.options import parse
+from dask_vmprovider.model import SCHEDULER, SpotPolicy
+from dask_vmprovider.options import values
 from dask_vmprovider.options.cluster import SPOT_ALIAS, spot_policy
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.session import changes, notices, pausing, teardown, waits
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session import changes, close, notices, pausing, teardown, waits
+from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.phase import Phase
 
 if TYPE_CHECKING:
     from dask_vmprovider.cluster.core import VMCluster
@@ -36,19 +39,22 @@ def started(account: Account, options: Mapping[str, Any]) -> Iterator[VMCluster]
     try:
         yield cluster
     finally:
-        if not cluster._deployment.is_detached:
+        if cluster._session.phase is not Phase.DETACHED:
             cluster.shutdown()
 
 
 def leave_running(account: Account, cluster: VMCluster) -> Summary:
-    roll = cluster._deployment.roll
     with contextlib.suppress(ClusterEndedError):  # a short script may have ended it already
         cluster.detach()
-    # From the roll, since a listing may not show the newest VMs yet.
-    vms = [claim.vm for claim in roll.claims() if claim.vm]
-    if not (vms and cluster._deployment.is_detached):
-        return describing.summary_of_ended(account.cloud.name, cluster._deployment.record)
-    summary = describing.summary(account.cloud.name, vms, cluster._deployment.record)
+    # From the controller, since a listing may not show the newest VMs yet.
+    vms = [claim.vm for claim in cluster._session.snapshot().claims.values() if claim.vm]
+    if (
+        not vms
+        or cluster._session.phase is not Phase.DETACHED
+        or cluster._session.control.status().ended
+    ):
+        return describing.summary_of_ended(account.cloud.name, cluster._session.record)
+    summary = describing.summary(account.cloud.name, vms, cluster._session.record)
     return dataclasses.replace(summary, state="running")
 
 
@@ -69,45 +75,46 @@ def update(
 ) -> None:
     if size is None and maximum is None and spot is None:
         raise ConfigurationError("There is nothing to change.", "Give size, maximum or spot.")
-    size = None if size is None else checked("size", parse.count, size)
-    maximum = None if maximum is None else checked("maximum", parse.count, maximum)
+    size = None if size is None else checked("size", values.vm_count, size)
+    maximum = None if maximum is None else checked("maximum", values.vm_count, maximum)
     market = None if spot is None else checked("spot", _market, spot)
     if size is not None and maximum is not None and size > maximum:
         raise ConfigurationError(f"The size {size} is above the maximum {maximum}.", "Change one.")
-    with account.control(name) as deployment:
-        pool = changes.pool_named(deployment, group)
+    with account.control(name) as session:
+        before = changes.worker_group(session, group)
         if market:
-            changes.set_market(deployment, group, market)
+            changes.set_market(session, group, market)
         if maximum is not None:
-            deployment.order("adapt", group=group, policy=_policy(pool, size, maximum))
+            session.execute(commands.Adapt(group, _policy(before, size, maximum)))
         elif size is not None:
-            deployment.order("scale", group=group, size=size, force=force)
-        deployment.flush()
-        if maximum is not None and deployment.line.leads:
+            session.execute(commands.Scale(group, size, force))
+        if maximum is not None and session.control.status().leads:
             notices.warn(
                 "The cluster is not detached, so it adapts only while Python is attached to it."
             )
         if wait:
-            _await_size(deployment, pool)
+            _await_size(session, group)
 
 
 def delete(account: Account, name: str) -> Summary:
     """Needs no keys. With them, the cluster's history and report are saved first."""
-    provider, vms = account.find(name)
+    deadline = Deadline(account.options.close_timeout, option="close_timeout")
+    provider, vms = deadline.call(account.find, name)
     cluster_id = vms[0].cluster_id
     summary = describing.summary(account.cloud.name, vms, account.records().get(cluster_id))
-    with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(cluster_id) as deployment:
-        deployment.close(_DELETED)
-    teardown.sweep(provider, cluster_id, vms, timeout=account.options.close_timeout)
+    with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(cluster_id) as session:
+        close.close(session, _DELETED, account.options.close_timeout)
+    deadline = Deadline(max(deadline.left, GRACE), option="close_timeout")
+    teardown.sweep(provider, cluster_id, vms, deadline)
     with contextlib.suppress(RecordError):
         store.update(cluster_id, lambda record: record.mark_gone(ended_because(_DELETED).cause))
     return dataclasses.replace(summary, state="ended", workers=0, has_keys=False)
 
 
 def cordon(account: Account, name: str, node: str, cordoned: bool) -> None:
-    with account.watch(name) as deployment:
-        claim = _node(deployment, node)
-        if not deployment.ask_scheduler("cordon", claim=claim, cordoned=cordoned):
+    with account.watch(name) as session:
+        claim = _node(session, node)
+        if not session.ask_scheduler("cordon", claim=claim, cordoned=cordoned):
             raise ConfigurationError(
                 f"The node {node!r} has no worker, or is being drained.",
                 "See its state in nodes().",
@@ -115,45 +122,42 @@ def cordon(account: Account, name: str, node: str, cordoned: bool) -> None:
 
 
 def drain(account: Account, name: str, node: str, replace: bool) -> None:
-    with account.control(name) as deployment:
-        wanted = _node(deployment, node)
-        with deployment.roll.lock:
-            claim = next(each for each in deployment.roll.claims() if each.name == wanted)
-        if claim.group == SCHEDULER:
+    with account.control(name) as session:
+        wanted = _node(session, node)
+        if session.snapshot().claims[wanted].group == SCHEDULER:
             raise ConfigurationError("The scheduler's VM cannot be drained.", "Name a worker's.")
-        deployment.order("release", names=[wanted], replace=replace)
-        deployment.flush()
-        deployment.wait_until(
-            lambda: claim.stage is Stage.DELETED or not claim.leaving,
-            deployment.options.drain_timeout + _SLACK_SECONDS,
+        session.execute(commands.Release([wanted], replace))
+        session.control.expect(
+            lambda now: wanted not in now.claims or not now.claims[wanted].leaving,
+            session.options.drain_timeout + _SLACK_SECONDS,
             f"{wanted} to be drained",
         )
-        if claim.stage is not Stage.DELETED:
-            why = [event.reason for event in deployment.roll.history if event.vm == wanted][-1]
+        if wanted in (now := session.snapshot()).claims:
+            why = [event.reason for event in now.history if event.vm == wanted][-1]
             raise ConfigurationError(
                 f"The node {node!r} was not drained. It is {why}.", "Add a worker, and try again."
             )
 
 
 def preempt(account: Account, name: str) -> Preempted:
-    with account.watch(name) as deployment:
-        return Preempted(**deployment.ask_scheduler("preempt"))
+    with account.watch(name) as session:
+        return Preempted(**session.ask_scheduler("preempt"))
 
 
 def pause(account: Account, name: str) -> None:
-    with account.control(name) as deployment:
-        pausing.pause(deployment)
+    with account.control(name) as session:
+        pausing.pause(session)
 
 
 def resume(account: Account, name: str) -> None:
-    with account.control(name) as deployment:
-        pausing.resume(deployment)
-        deployment.lift_client_timeout()  # this call is no client that stays
+    with account.control(name) as session:
+        pausing.resume(session)
+        session.lift_client_timeout()  # this call is no client that stays
 
 
-def _node(deployment: Deployment, node: str) -> str:
-    with deployment.hub(), deployment.roll.lock:
-        return describing.pick([claim.name for claim in deployment.roll.claims()], node)
+def _node(session: Session, node: str) -> str:
+    session.check_running()
+    return describing.pick(list(session.snapshot().claims), node)
 
 
 def _market(spot: Any) -> SpotPolicy:
@@ -161,19 +165,21 @@ def _market(spot: Any) -> SpotPolicy:
     return market  # type: ignore[no-any-return]
 
 
-def _policy(pool: Pool, size: int | None, maximum: int) -> Policy:
-    old = pool.policy or Policy(minimum=pool.target)
+def _policy(group: GroupStatus, size: int | None, maximum: int) -> Policy:
+    old = group.policy or Policy(minimum=group.target)
     minimum = min(old.minimum, maximum) if size is None else size
     return dataclasses.replace(old, minimum=minimum, maximum=maximum)
 
 
-def _await_size(deployment: Deployment, pool: Pool) -> None:
-    roll, options = deployment.roll, deployment.options
-    size = pool.policy.minimum if pool.policy else pool.target
-    with deployment.progress.waiting(roll):
-        waits.wait(roll, lambda _: len(pool.working), size, options.start_timeout, deployment.sleep)
-        deployment.wait_until(
-            lambda: not any(claim.leaving for claim in list(pool.claims.values())),
+def _await_size(session: Session, name: str) -> None:
+    control, options, group = session.control, session.options, session.snapshot().groups[name]
+    size = group.policy.minimum if group.policy else group.target
+    with session.listener.waiting(session.snapshot):
+        waits.for_workers(
+            control, lambda now: len(now.groups[name].working), size, options.start_timeout
+        )
+        control.expect(
+            lambda now: not any(claim.leaving for claim in now.groups[name].claims),
             options.drain_timeout + _SLACK_SECONDS,
             "the surplus VMs to be drained",
         )

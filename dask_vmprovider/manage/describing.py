@@ -1,4 +1,4 @@
-"""From listings, the roll and the scheduler's figures to views. No I/O."""
+"""From listings, a snapshot and the scheduler's figures to views. No I/O."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dask_vmprovider.controller.state import Roll
+from dask_vmprovider.controller.plan import is_paused
+from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.manage.views import Amount, Node, Summary, Usage, Utilization, WorkerGroup
 from dask_vmprovider.model import (
@@ -28,10 +29,14 @@ _CORDONED = "closing_gracefully"
 
 def summary(cloud: str, vms: Sequence[VM], record: Record | None) -> Summary:
     """Of one cluster's VMs, none of which is being deleted."""
-    paused = any(PAUSED_LABEL in vm.labels for vm in vms)
+    # A pause that has failed or is under way leaves labels on VMs that run, and are billed.
+    is_labelled = any(PAUSED_LABEL in vm.labels for vm in vms if vm.group == SCHEDULER)
+    paused = is_labelled and not any(vm.alive for vm in vms)
     scheduler = next((vm for vm in vms if vm.group == SCHEDULER), None)
     if paused:
         state = "paused"
+    elif is_labelled:
+        state = "running"
     elif scheduler and scheduler.alive:
         state = "running" if scheduler.state is VMState.RUNNING else "starting"
     else:
@@ -59,26 +64,25 @@ def summary_of_ended(cloud: str, record: Record) -> Summary:
 
 def listed_nodes(vms: Sequence[VM]) -> list[Node]:
     in_order = sorted(vms, key=lambda vm: (vm.group != SCHEDULER, len(vm.name), vm.name))
-    return [_node(vm, "paused" if PAUSED_LABEL in vm.labels else str(vm.state)) for vm in in_order]
+    return [_node(vm, "paused" if is_paused(vm) else str(vm.state)) for vm in in_order]
 
 
-def nodes(roll: Roll, figures: Mapping[str, Any]) -> list[Node]:
+def nodes(now: Snapshot, figures: Mapping[str, Any]) -> list[Node]:
     by_claim: dict[str, list[Mapping[str, Any]]] = {}
     for worker in figures["workers"]:
         by_claim.setdefault(worker["claim"], []).append(worker)
     found = []
-    with roll.lock:
-        for claim in roll.claims():
-            workers, state = by_claim.get(claim.name, []), str(claim.stage)
-            if claim.stage is not Stage.DRAINING and claim.group != SCHEDULER:
-                # With no controller attached, the board's stage may be behind.
-                state = "joined" if workers else "absent" if state == "joined" else state
-            if state == "joined" and any(each["status"] == _CORDONED for each in workers):
-                state = "cordoned"
-            used = usage(workers) if workers else None
-            found.append(
-                _node(claim.vm, state, used) if claim.vm else Node(claim.name, claim.group, state)
-            )
+    for claim in now.claims.values():
+        workers, state = by_claim.get(claim.name, []), str(claim.stage)
+        if claim.stage is not Stage.DRAINING and claim.group != SCHEDULER:
+            # With no controller attached, the hub's stage may be behind.
+            state = "joined" if workers else "absent" if state == "joined" else state
+        if state == "joined" and any(each["status"] == _CORDONED for each in workers):
+            state = "cordoned"
+        used = usage(workers) if workers else None
+        found.append(
+            _node(claim.vm, state, used) if claim.vm else Node(claim.name, claim.group, state)
+        )
     return sorted(found, key=lambda node: node.group != SCHEDULER)
 
 
@@ -99,20 +103,19 @@ def utilization(figures: Mapping[str, Any]) -> Utilization:
     return Utilization(**vars(usage(figures["workers"])), queued_tasks=figures["queued"])
 
 
-def groups(roll: Roll, nodes: Sequence[Node]) -> list[WorkerGroup]:
-    with roll.lock:
-        return [
-            WorkerGroup(
-                pool.group.name,
-                pool.target,
-                sum(n.group == pool.group.name and n.usage is not None for n in nodes),
-                pool.policy.minimum if pool.policy else None,
-                pool.policy.maximum if pool.policy else None,
-                pool.group.shape.spot_policy,
-                pool.obstacle.summary if pool.obstacle else None,
-            )
-            for pool in roll.worker_pools
-        ]
+def groups(now: Snapshot, nodes: Sequence[Node]) -> list[WorkerGroup]:
+    return [
+        WorkerGroup(
+            group.name,
+            group.target,
+            sum(n.group == group.name and n.usage is not None for n in nodes),
+            group.policy.minimum if group.policy else None,
+            group.policy.maximum if group.policy else None,
+            group.spec.group.shape.spot_policy,
+            group.obstacle.summary if group.obstacle else None,
+        )
+        for group in now.worker_groups
+    ]
 
 
 def pick(names: Sequence[str], wanted: str) -> str:

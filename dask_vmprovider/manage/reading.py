@@ -9,7 +9,6 @@ import time
 from typing import Any
 
 from dask_vmprovider import clouds, store
-from dask_vmprovider._support import codec
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import Helpdesk
 from dask_vmprovider.errors import (
@@ -26,8 +25,8 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import notices, recorded_options
-from dask_vmprovider.session.core import Deployment
-from dask_vmprovider.session.history import Past
+from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.history import History
 from dask_vmprovider.ui import report
 from dask_vmprovider.ui.report import gather
 from dask_vmprovider.ui.report.model import Change
@@ -74,22 +73,22 @@ def details(account: Account, name: str) -> Details:
     cluster = _summary(account, vms)
     found = Details(cluster, describing.listed_nodes(vms), _console_url(provider, cluster.id))
     try:
-        with account.watch(cluster.id) as deployment:
-            return _with_insight(found, deployment)
+        with account.watch(cluster.id) as session:
+            return _with_insight(found, session)
     except CANNOT_BE_ASKED as error:
         return dataclasses.replace(found, note=error.summary)
 
 
 def nodes(account: Account, name: str) -> list[Node]:
-    with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(name) as deployment:
-        if not deployment.roll.paused:
-            return describing.nodes(deployment.roll, deployment.ask_scheduler("usage"))
+    with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(name) as session:
+        if not session.control.status().paused:
+            return describing.nodes(session.snapshot(), session.ask_scheduler("usage"))
     return describing.listed_nodes(account.find(name)[1])
 
 
 def utilization(account: Account, name: str) -> Utilization:
-    with account.watch(name) as deployment:
-        return describing.utilization(deployment.ask_scheduler("usage"))
+    with account.watch(name) as session:
+        return describing.utilization(session.ask_scheduler("usage"))
 
 
 def with_room(account: Account, cpus: Any, memory: Any, gpus: Any, one_node: bool) -> list[Summary]:
@@ -100,9 +99,9 @@ def with_room(account: Account, cpus: Any, memory: Any, gpus: Any, one_node: boo
         return usage.cpu.free >= cores and usage.memory.free >= size and usage.gpu.free >= cards
 
     def has_room(cluster: Summary) -> bool:
-        with account.watch(cluster.id) as deployment:
-            figures = deployment.ask_scheduler("usage")
-            each_node = describing.nodes(deployment.roll, figures)
+        with account.watch(cluster.id) as session:
+            figures = session.ask_scheduler("usage")
+            each_node = describing.nodes(session.snapshot(), figures)
         if one_node:
             return any(node.usage and fits(node.usage) for node in each_node)
         return fits(describing.utilization(figures))
@@ -126,9 +125,9 @@ def console_url(account: Account, name: str) -> str | None:
 
 def report_of(account: Account, name: str) -> report.Report:
     try:
-        with account.watch(name) as deployment:
-            remember(deployment)
-            return report.of_deployment(deployment)
+        with account.watch(name) as session:
+            remember(session)
+            return report.of_session(session)
     except (ClusterNotFoundError, ClusterEndedError) as error:
         record = _record_of_ended(account, name, error)
     options = recorded_options.options_of(record, account.cloud.options_class, account.given)
@@ -138,12 +137,12 @@ def report_of(account: Account, name: str) -> report.Report:
 
 def history(account: Account, name: str, node: str | None) -> list[Change]:
     try:
-        with account.watch(name) as deployment:
-            remember(deployment)
-            changes = gather.history_of(deployment.record, _known_past(deployment), None)
+        with account.watch(name) as session:
+            remember(session)
+            changes = gather.history_of(session.record, session.history(), None)
     except (ClusterNotFoundError, ClusterEndedError) as error:
         record = _record_of_ended(account, name, error)
-        past = codec.decode(Past, record.past)
+        past = History.decode(record.past)
         changes = gather.history_of(record, past, record.ended or _ENDED_UNSEEN)
     if node is None:
         return changes
@@ -151,33 +150,27 @@ def history(account: Account, name: str, node: str | None) -> list[Change]:
     return [change for change in changes if change.vm == wanted]
 
 
-def _with_insight(found: Details, deployment: Deployment) -> Details:
-    roll = deployment.roll
-    past = gather.priced(_known_past(deployment), deployment.provider, deployment.options)
+def _with_insight(found: Details, session: Session) -> Details:
+    now = session.snapshot()
+    past = session.history().priced(session.provider, session.options)
     found = dataclasses.replace(
         found,
-        cost=gather.bill(past, past.spells, time.time()) if past.spells else None,
-        detached=deployment.options.detached,
-        expires=deployment.record.expires,
+        cost=past.cost(time.time()) if past.billing else None,
+        detached=session.options.detached,
+        expires=session.record.expires,
         errors=[error.summary for error in past.errors],
     )
-    if roll.paused:
+    if now.status.paused:
         return found
-    figures = deployment.ask_scheduler("usage")
-    remember(deployment)
-    live = describing.nodes(roll, figures)
+    figures = session.ask_scheduler("usage")
+    remember(session)
+    live = describing.nodes(now, figures)
     return dataclasses.replace(
         found,
         nodes=live,
-        groups=describing.groups(roll, live),
+        groups=describing.groups(now, live),
         utilization=describing.utilization(figures),
     )
-
-
-def _known_past(deployment: Deployment) -> Past:
-    if deployment.line.has_read_board:
-        return Past.of(deployment.roll, {})
-    return codec.decode(Past, deployment.record.past)
 
 
 def _record_of_ended(account: Account, name: str, error: VMProviderError) -> store.Record:

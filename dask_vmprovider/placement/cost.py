@@ -12,7 +12,7 @@ HOURS_A_MONTH = 730
 
 
 @dataclass(frozen=True)
-class Spell:
+class BillingInterval:
     """A stretch of time for which one claim is billed at one rate."""
 
     vm: str
@@ -72,14 +72,16 @@ def look_up(
     return {price_key(offering): price for offering, price in prices.items()}
 
 
-def add_up(spells: Iterable[Spell], price_of: Callable[[Spell], Price], now: float) -> Cost:
+def add_up(
+    intervals: Iterable[BillingInterval], price_of: Callable[[BillingInterval], Price], now: float
+) -> Cost:
     hourly: float | None = 0.0
     total: float | None = 0.0
-    for spell in spells:
-        price = price_of(spell)
-        rate = price.disk if spell.paused else price.total
-        hours = max(0, (spell.end or now) - spell.start) / 3600
+    for interval in intervals:
+        price = price_of(interval)
+        rate = price.disk if interval.paused else price.total
+        hours = max(0, (interval.end or now) - interval.start) / 3600
         total = None if rate is None or total is None else total + rate * hours
-        if spell.end is None:
+        if interval.end is None:
             hourly = None if rate is None or hourly is None else hourly + rate
     return Cost(hourly, total)

@@ -1,1 +1,1 @@
-"""A cluster's life from its first cloud call to its last, in blocking calls and without Dask."""
+"""One process's hold on a cluster, from its first cloud call to its last. It needs no Dask."""

@@ -2,28 +2,103 @@
 
 from __future__ import annotations
 
-import pkgutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from dask_vmprovider import store
+from dask_vmprovider._support.deadline import Deadline
+from dask_vmprovider.controller import events
+from dask_vmprovider.controller.core import Role
+from dask_vmprovider.controller.listings import address_of
+from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.errors import (
     ClusterEndedError,
     ClusterNotFoundError,
     RecordError,
     UnreachableError,
 )
-from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM
+from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VMState
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import finding, teardown
-from dask_vmprovider.session.core import Deployment
-from dask_vmprovider.session.recorded_options import options_of, options_on_vm, where_to_look
-from dask_vmprovider.transport.hub_client import HubClient
+from dask_vmprovider.session import close, finding, teardown
+from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.phase import Phase
+from dask_vmprovider.session.recorded_options import options_of, where_to_look
 
 _ATTACH_SECONDS = 30
 _LONGEST_START = 600
+
+
+def by_name(
+    options_class: type[Options],
+    provider_class: Any,
+    name: str,
+    given: Mapping[str, Any],
+    role: Role = Role.ATTACHED,
+) -> Session:
+    """A session that is ready to ``attach``."""
+    where = where_to_look(options_class, name, given)
+    provider: Provider = provider_class(where)
+    deadline = Deadline(where.start_timeout, option="start_timeout")
+    try:
+        vms = deadline.call(finding.vms_of, provider, name)
+    except ClusterNotFoundError:
+        latest = store.latest(options_class.section, name, live_first=True)
+        deadline.call(_clear_up_after, latest, provider)
+        raise
+    record = store.find(vms[0].cluster_id)
+    if record is None or (record.boot_keys is None and not record.ended):
+        raise RecordError(
+            f"The cluster {name!r} exists, but this computer does not have its keys.",
+            "Pass record= what export() gives where it was started. Deleting it needs no keys.",
+        )
+    if record.ended:
+        raise ClusterEndedError(record.ended, "reap() removes what is left of it.")
+    options = options_of(record, options_class, given)
+    return Session(options, provider_class(options), record, role)
+
+
+def attach(session: Session) -> None:
+    """Connect, and catch up with the cluster's state."""
+    control = session.control
+    session.move(Phase.STARTING)
+    try:
+        connect = _find_hub(session)
+        control.send(connect)
+        control.start(session.follow)
+
+        def has_caught_up(now: Snapshot) -> bool:
+            return now.status.has_state or not now.status.hub_address
+
+        # A paused cluster's hub may be on its way down or up. If it answers, it knows best.
+        if connect.is_paused:
+            control.wait_for(has_caught_up, _ATTACH_SECONDS)
+        else:
+            what = f"the hub at {connect.address}:{session.options.hub_port}"
+            control.expect(has_caught_up, _ATTACH_SECONDS, what)
+    except BaseException:
+        close.abandon(session)
+        raise
+    session.follow_pausing()
+
+
+def _find_hub(session: Session) -> events.Connect:
+    session.check()
+    deadline = Deadline(session.options.start_timeout, session.control.clock, "start_timeout")
+    vms = deadline.call(session.provider.list_vms, session.record.cluster.id)
+    there = (vm for vm in vms if vm.group == SCHEDULER and vm.state is not VMState.DELETING)
+    scheduler = next(there, None)
+    is_paused = scheduler is not None and PAUSED_LABEL in scheduler.labels
+    if scheduler is None or not (scheduler.alive or is_paused):
+        raise ClusterEndedError(
+            "The cluster has ended: its scheduler's VM is no longer running.",
+            "reap() removes what is left of it.",
+        )
+    address = address_of(scheduler, session.options) if scheduler.alive else None
+    if not (address or is_paused):
+        raise UnreachableError(f"{scheduler} has no address yet.", "Try again in a moment.")
+    return events.Connect(address, is_paused)
 
 
 def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
@@ -35,81 +110,10 @@ def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
     # A young cluster may only be missing from a listing that lags, unless its VMs show as deleted.
     vms = provider.list_vms(record.cluster.id)
     is_old = time.time() - record.created > _LONGEST_START
-    if not any(vm.alive for vm in vms) and (vms or record.ended or is_old):
-        teardown.sweep(provider, record.cluster.id, timeout=_ATTACH_SECONDS)
+    is_there = any(
+        vm.state is not VMState.DELETING and (vm.alive or PAUSED_LABEL in vm.labels) for vm in vms
+    )
+    if not is_there and (vms or record.ended or is_old):
+        teardown.sweep(provider, record.cluster.id, (), Deadline(_ATTACH_SECONDS))
         reason = "The cluster ended while no client was attached."
         store.update(record.cluster.id, lambda saved: saved.mark_gone(reason))
-
-
-def by_name(
-    options_class: type[Options], provider_class: Any, name: str, given: Mapping[str, Any]
-) -> Deployment:
-    """A deployment that is ready to ``attach``."""
-    provider: Provider = provider_class(where_to_look(options_class, name, given))
-    try:
-        vms = finding.vms_of(provider, name)
-    except ClusterNotFoundError:
-        _clear_up_after(store.latest(options_class.section, name, live_first=True), provider)
-        raise
-    record = store.find(vms[0].cluster_id)
-    if record is None or (record.boot_keys is None and not record.ended):
-        raise RecordError(
-            f"The cluster {name!r} exists, but this computer does not have its keys.",
-            "Pass record= what export() gives where it was started. Deleting it needs no keys.",
-        )
-    if record.ended:
-        raise ClusterEndedError(record.ended, "reap() removes what is left of it.")
-    options = options_of(record, options_class, given)
-    return Deployment(options, provider_class(options), record, is_founder=False)
-
-
-def rebuild(record: store.Record, name: str) -> Deployment:
-    """From a record alone, with nothing of any user's."""
-    options = options_on_vm(record)
-    provider = pkgutil.resolve_name(record.provider)(options)
-    return Deployment(options, provider, record, is_founder=False, name=name)
-
-
-def attach(deployment: Deployment, passive: bool = False) -> None:
-    """Connect, and catch up. A ``passive`` process never leads, nor keeps the cluster alive."""
-    vms = deployment.provider.list_vms(deployment.roll.cluster.id)
-    deployment.line.wants_lease = not (passive or deployment.options.detached)
-    deployment.line.is_client = not passive
-    deployment.roll.paused = any(PAUSED_LABEL in vm.labels for vm in vms)
-    try:
-        if not deployment.roll.paused:
-            connect(deployment, vms)
-        deployment.run_fleet()
-        if not deployment.roll.paused:
-            await_board(deployment, _ATTACH_SECONDS)
-    except BaseException:
-        deployment.abandon()
-        raise
-    deployment.is_up = True
-
-
-def connect(deployment: Deployment, vms: Sequence[VM]) -> None:
-    scheduler = next((vm for vm in vms if vm.group == SCHEDULER and vm.alive), None)
-    if scheduler is None:
-        raise ClusterEndedError(
-            "The cluster has ended: its scheduler's VM is no longer running.",
-            "reap() removes what is left of it.",
-        )
-    private = deployment.options.connects_privately
-    address = scheduler.private_address if private else scheduler.public_address
-    if not address:
-        raise UnreachableError(f"{scheduler} has no address yet.", "Try again in a moment.")
-    assert deployment.record.boot_keys
-    if deployment.line.hub:
-        deployment.line.hub.close()
-    deployment.line.hub = HubClient(
-        address, deployment.options.hub_port, deployment.record.boot_keys
-    )
-
-
-def await_board(deployment: Deployment, seconds: float) -> None:
-    hub = deployment.line.hub
-    assert hub
-    deployment.wait_until(
-        lambda: deployment.line.has_read_board, seconds, f"the hub at {hub.host}:{hub.port}"
-    )

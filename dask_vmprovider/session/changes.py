@@ -1,90 +1,81 @@
-"""Changes to a running cluster that need the cloud or the hub before the fleet can act."""
+"""Changes to a running cluster that need the cloud or the hub before the controller can act."""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
+from dask_vmprovider._support.deadline import Deadline
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.boot import bundle
-from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.state import Pool
-from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.model import SCHEDULER, WORKER, Group, SpotPolicy, Stage
-from dask_vmprovider.options.declare import nearest
-from dask_vmprovider.session import groups as pools
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.controller import commands
+from dask_vmprovider.controller.snapshot import GroupStatus, Snapshot
+from dask_vmprovider.controller.state import GroupSpec
+from dask_vmprovider.model import SCHEDULER, WORKER, Group, SpotPolicy
+from dask_vmprovider.session import groups
+from dask_vmprovider.session.core import Session
 
 
-def pool_named(deployment: Deployment, name: str) -> Pool:
-    deployment.sleep(0)
-    if deployment.roll.paused:
-        raise ConfigurationError("The cluster is paused.", "Call resume() first.")
-    named = {pool.group.name: pool for pool in deployment.roll.worker_pools}
-    if name not in named:
-        raise ConfigurationError(
-            f"There is no worker group {name!r}.",
-            f"{nearest(str(name), named)}The groups are: {', '.join(named)}.",
-        )
-    return named[name]
+def worker_group(session: Session, name: str) -> GroupStatus:
+    session.check_running()
+    return session.snapshot().worker_group(name)
 
 
-def add_group(deployment: Deployment, group: Group) -> None:
-    roll = deployment.roll
-    if group.name in roll.pools:
-        raise ConfigurationError(
-            f"There is already a group {group.name!r}.", "Choose another name, or scale that one."
-        )
-    with deployment.hub() as hub:
-        pool = Pool(group, [])
-        pools.stock(pool, deployment.provider, deployment.options)
-        deployment.provider.prepare(roll.cluster, pool.offerings)
-        changes = {"groups": bundle.group_sections([pool.group], worker_on_scheduler=False)}
-        served = {
-            o.architecture for name in (SCHEDULER, WORKER) for o in roll.pools[name].offerings
-        }
-        if not {offering.architecture for offering in pool.offerings} <= served:
+def add_group(session: Session, group: Group) -> None:
+    existing = session.snapshot().groups
+    if group.name in existing:
+        raise commands.group_exists(group.name)
+    with session.hub() as hub:
+        spec = _spec_for(session, group)
+        _deadline(session).call(session.provider.prepare, session.record.cluster, spec.offerings)
+        changes = protocol.Manifest(groups=bundle.group_sections([spec.group], False))
+        served = {o.architecture for n in (SCHEDULER, WORKER) for o in existing[n].spec.offerings}
+        if not {offering.architecture for offering in spec.offerings} <= served:
             # Only for this group, so that the running workers need not restart.
-            payload = deployment.resolve(pool.offerings)
+            payload = session.resolve(spec.offerings)
             hub.send_blobs(payload.blobs)
             changes["overrides"] = {group.name: payload.section}
-        hub.call("/manifest", changes)
-    deployment.order("add_group", pool=pool)
-    deployment.flush()
+        hub.call(protocol.MANIFEST, changes)
+    session.execute(commands.AddGroup(spec))
 
 
-def set_market(deployment: Deployment, group: str, spot_policy: SpotPolicy) -> None:
+def set_market(session: Session, group: str, spot_policy: SpotPolicy) -> None:
     """For the group's later VMs. Those that run stay as they are."""
-    old = pool_named(deployment, group).group
+    old = worker_group(session, group).spec.group
     shape = dataclasses.replace(old.shape, spot_policy=spot_policy)
-    trial = Pool(dataclasses.replace(old, shape=shape), [])
-    pools.stock(trial, deployment.provider, deployment.options)
-    deployment.order("set_market", group=group, spot_policy=spot_policy, prices=trial.prices)
+    trial = _spec_for(session, dataclasses.replace(old, shape=shape))
+    session.execute(commands.SetMarket(group, spot_policy, trial.prices))
 
 
-def sync(deployment: Deployment) -> None:
+def sync(session: Session) -> None:
     """Send the client's environment again, and wait until every VM runs on it."""
-    roll = deployment.roll
-    with deployment.hub() as hub:
-        payload = deployment.resolve(deployment.offerings)
-        with roll.lock:
-            affected = [claim for claim in roll.claims() if claim.vm and not claim.leaving]
+    with session.hub() as hub:
+        specs = {name: group.spec for name, group in session.snapshot().groups.items()}
+        payload = session.resolve(o for spec in specs.values() for o in spec.offerings)
+        affected = [c.name for c in session.snapshot().claims.values() if c.vm and not c.leaving]
         hub.send_blobs(payload.blobs)
-        overrides: dict[str, Any] = {name: {} for name in roll.pools}
-        hub.call("/manifest", {**payload.section, "overrides": overrides}, timeout=30)
-    deployment.order("try_again")
+        changes: protocol.Manifest = {**payload.section, "overrides": {name: {} for name in specs}}
+        hub.call(protocol.MANIFEST, changes, timeout=30)
+    session.execute(commands.TryAgain())
 
-    def has_caught_up(claim: Claim) -> bool:
-        if claim.leaving or claim.stage is Stage.DELETED:
-            return True
-        return claim.is_working and claim.report.get("generation") == payload.section["generation"]
-
-    with deployment.progress.waiting(roll):
-        deployment.wait_until(
-            lambda: all(map(has_caught_up, affected)),
-            deployment.options.boot_timeout,
-            "the VMs to take the new environment",
+    def have_caught_up(now: Snapshot) -> bool:
+        return all(
+            claim.is_working and claim.report.get("generation") == payload.section["generation"]
+            for name in affected
+            if (claim := now.claims.get(name)) and not claim.leaving
         )
-    lost = {claim.name for claim in affected if claim.stage is Stage.DELETED}
-    for error in reversed(list(roll.errors)):
-        if error.vm in lost:
+
+    with session.listener.waiting(session.snapshot):
+        seconds = session.options.boot_timeout
+        session.control.expect(have_caught_up, seconds, "the VMs to take the new environment")
+    now = session.snapshot()
+    for error in reversed(now.errors):
+        if error.vm in affected and error.vm not in now.claims:
             raise error
+
+
+def _spec_for(session: Session, group: Group) -> GroupSpec:
+    return _deadline(session).call(groups.spec_for, group, session.provider, session.options)
+
+
+def _deadline(session: Session) -> Deadline:
+    return Deadline(session.options.start_timeout, option="start_timeout")

@@ -1,81 +1,78 @@
-"""A cluster as one process holds it, and the ways of letting go."""
+"""One process's hold on a cluster: its options, provider, record and control loop."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import shutil
 import tempfile
 import threading
-import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from dask_vmprovider import environment, store
-from dask_vmprovider._support import codec
+from dask_vmprovider._support.clock import SYSTEM_CLOCK
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.boot.cloudinit import Boot
-from dask_vmprovider.controller.core import Fleet
-from dask_vmprovider.controller.replication import HubLine, ended_because
-from dask_vmprovider.controller.state import Roll
-from dask_vmprovider.errors import (
-    ClusterEndedError,
-    ConfigurationError,
-    LeakError,
-    RecordError,
-    UnreachableError,
-    VMProviderError,
-    WaitTimeoutError,
-)
+from dask_vmprovider.controller import commands
+from dask_vmprovider.controller.calls import Caller
+from dask_vmprovider.controller.core import Controller, Role
+from dask_vmprovider.controller.loop import ControlLoop
+from dask_vmprovider.controller.snapshot import Snapshot
+from dask_vmprovider.errors import ConfigurationError, RecordError, VMProviderError
 from dask_vmprovider.model import Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import teardown
-from dask_vmprovider.session.history import Past
-from dask_vmprovider.transport.hub_client import HubClient
-from dask_vmprovider.ui import progress
+from dask_vmprovider.session.history import History
+from dask_vmprovider.session.listener import Listener
+from dask_vmprovider.session.phase import TRANSITIONS, Phase
+from dask_vmprovider.transport.hub_client import HubClient, translated
 
 logger = logging.getLogger(__name__)
 
-_ORDER_SECONDS = 60
-"""Long enough for a dead leader's lease to run out."""
 
-
-class Deployment:
-    """Making one calls no cloud. ``close`` may come from any thread, at any moment."""
+class Session:
+    """Making one calls no cloud. The other modules of this package act on it."""
 
     def __init__(
         self,
         options: Options,
         provider: Provider,
         record: store.Record,
-        is_founder: bool,
-        name: str | None = None,
+        role: Role,
+        control: ControlLoop | None = None,
     ) -> None:
         self.options = options
         self.provider = provider
         self.record = record
-        self.is_founder = is_founder
-        self.roll = Roll(record.cluster, options.is_capped)
-        self.line = HubLine(self.roll, is_founder, name)
-        self.progress = progress.for_options(options)
-        self.fleet: Fleet | None = None
-        self.on_end: Callable[[], None] = self.abandon
-        """Called from the fleet's thread when the cluster turns out to have ended."""
-        self.is_recorded = not is_founder
-        self.is_up = False
-        self.is_swept = False
-        self.is_detached = False
-        self.stopping = threading.Event()
-        self.creating = threading.Lock()
+        self.role = role
+        self.control = control or _control_loop(options, provider, record, role)
+        self.listener = Listener()
+        self.on_end: Callable[[VMProviderError], None] = self.control.stop
+        """Called from a background thread when the cluster turns out to have ended."""
+        self.on_change: Callable[[], None] = lambda: None
+        """The same, when it may have been paused or resumed."""
+        self.is_recorded = role is not Role.FOUNDER
+        self.creating = threading.RLock()
         """Held while the start creates things, and by teardown."""
+        self._phase = Phase.NEW
+        self._phase_lock = threading.RLock()
+        self._pid = os.getpid()
         self._folder: Path | None = None
         self._work: dict[str, Any] = record.past.get("work", {})
 
     @property
-    def offerings(self) -> list[Offering]:
-        return [offering for pool in self.roll.pools.values() for offering in pool.offerings]
+    def phase(self) -> Phase:
+        return self._phase
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a forked child's copy, which has none of the threads."""
+        return os.getpid() != self._pid
 
     @property
     def folder(self) -> Path:
@@ -83,88 +80,71 @@ class Deployment:
         self._folder = self._folder or Path(tempfile.mkdtemp(prefix="dask-vm-"))
         return self._folder
 
-    @property
-    def may_have_created(self) -> bool:
-        launched = self.fleet is not None and self.fleet.launcher.may_have_created
-        # prepare() can make firewall rules and roles that are the cluster's own.
-        return launched or not self.is_founder or (self.is_recorded and self.options.owns_extras)
+    def snapshot(self) -> Snapshot:
+        return self.control.snapshot()
 
-    def run_fleet(self) -> Fleet:
-        options, keys = self.options, self.record.boot_keys
-        assert keys
-        boot = Boot(keys, options.hub_port, options.inner_scheduler_port, options.boot_timeout)
-        with self.creating:
-            self.sleep(0)
-            self.fleet = Fleet(
-                self.roll, self.line, self.provider, options, boot, self.record.expires, self._tick
+    def move(self, phase: Phase, why: VMProviderError | None = None) -> bool:
+        """Whether it may go there from its phase. With ``why``, the control loop stops too."""
+        with self._phase_lock:
+            if phase not in TRANSITIONS[self._phase]:
+                return False
+            if why:
+                was_detached = self._phase is Phase.DETACHED
+                self.control.stop(why if was_detached else self.control.ended or why)
+            self._phase = phase
+        if why and self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+        return True
+
+    def check(self) -> None:
+        """Raise if the cluster is over, for this process."""
+        if self.is_forked:
+            raise ConfigurationError(
+                "This cluster object belongs to the process that this one was forked from.",
+                f"Attach with from_name({self.record.cluster.name!r}).",
             )
-            for name in self.roll.pools if self.is_founder else ():
-                self.fleet.launcher.count_as_prepared(name)
-            self.fleet.start()
-        return self.fleet
+        self.control.check()
+
+    def check_running(self) -> None:
+        self.check()
+        if self.control.status().paused:
+            raise commands.paused()
 
     def sleep(self, seconds: float) -> None:
-        """Sleep, and raise if the cluster is over."""
-        self.stopping.wait(seconds)
-        if self.roll.ended:
-            raise self.roll.ended
+        """Sleep, and raise as soon as the cluster is over."""
+        self.control.sleep(seconds)
 
-    def wait_until(self, is_done: Callable[[], object], seconds: float, what: str) -> None:
-        deadline = time.monotonic() + seconds
-        while not is_done():
-            if time.monotonic() > deadline:
-                raise WaitTimeoutError(
-                    f"Gave up after {seconds:g} s of waiting for {what}.",
-                    "Check this computer's connection, and see get_logs().",
-                )
-            self.sleep(0.1)
+    def submit(self, command: commands.Command) -> None:
+        """Return at once. The next wait for workers raises a refusal."""
+        self.check_running()
+        self.control.submit(command)
 
-    def order(self, verb: str, **arguments: Any) -> None:
-        """Give one of ``fleet.orders``. Returns at once."""
-        self.sleep(0)
-        if self.roll.paused and verb != "resume":
-            raise ConfigurationError("The cluster is paused.", "Call resume() first.")
-        with self.roll.lock:
-            self.line.order(verb, **codec.encode(arguments))
-        if self.fleet:
-            self.fleet.wake()
-
-    def flush(self) -> None:
-        """Wait until the hub's board shows every order that this process has given."""
-        began = time.time()
-        assert self.fleet
-        self.fleet.wake()
-        self.wait_until(
-            lambda: not self.line.has_open_orders and self.line.last_contact > began,
-            _ORDER_SECONDS,
-            "the cluster's controller",
-        )
+    def execute(self, command: commands.Command) -> None:
+        """Return once the command is done, or raise its refusal."""
+        self.check_running()
+        self.control.execute(command)
 
     @contextlib.contextmanager
     def hub(self) -> Iterator[HubClient]:
-        self.sleep(0)
-        if self.roll.paused:
-            raise ConfigurationError("The cluster is paused.", "Call resume() first.")
-        if self.line.hub is None:
+        self.check_running()
+        hub = self.control.hub()
+        if hub is None:
             raise ConfigurationError("The cluster has not started yet.", "Await it first.")
-        try:
-            yield self.line.hub
-        except OSError as error:
-            self.sleep(0)
-            if isinstance(error, VMProviderError):
+        with translated(hub):
+            try:
+                yield hub
+            except OSError:
+                self.check()
                 raise
-            raise UnreachableError(
-                f"The scheduler's VM at {self.line.hub.host} did not answer: {error}.",
-                "Check this computer's connection, and try again.",
-            ) from error
 
     def ask_scheduler(self, operation: str, **arguments: Any) -> Any:
+        request = protocol.SchedulerRequest(operation=operation, arguments=arguments)
         with self.hub() as hub:
-            return hub.call("/scheduler", {"operation": operation, "arguments": arguments}, 30)
+            return hub.call(protocol.SCHEDULER, request, 30)
 
     def resolve(self, offerings: Iterable[Offering]) -> bundle.Payload:
         """The client's environment, for machines like these."""
-        if self.record.withheld and not self.is_founder:
+        if self.record.withheld and self.role is not Role.FOUNDER:
             raise ConfigurationError(
                 f"The cluster's environment depends on {self.record.withheld[0]}, which its record "
                 "does not keep.",
@@ -173,156 +153,86 @@ class Deployment:
         architectures = None if self.options.runs_here else {o.architecture for o in offerings}
         resolved = environment.resolve(self.options, architectures, self.folder)
         for note in resolved.notes:
-            self.progress.say(note)
+            self.listener.say(note)
         return bundle.Payload.of(resolved, self.options.max_bundle_size)
 
-    def past(self) -> Past:
-        self._collect_work(timeout=10)
-        return Past.of(self.roll, self._work)
+    def collect_work(self, timeout: float) -> None:
+        """Get the scheduler's report for ``history``, if it gives one."""
+        hub, status = self.control.hub(), self.control.status()
+        if hub and status.hub_answers and status.scheduler_joined and not status.paused:
+            with contextlib.suppress(OSError):
+                request = protocol.SchedulerRequest(operation="report", arguments={})
+                self._work = hub.call(protocol.SCHEDULER, request, timeout)
 
-    def lift_client_timeout(self) -> None:
-        with self.hub() as hub:
-            hub.call("/manifest", {"limits": {**self.options.limits, "no_client": None}})
-        self.update_record(holder=None)
+    def history(self) -> History:
+        snapshot = self.snapshot()
+        if not snapshot.status.has_state:  # attached while it is paused
+            return History.decode(self.record.past)
+        return History.of(snapshot, self._work)
 
-    def hand_over(self) -> None:
-        """Leave the lease to the fleet on the scheduler's VM."""
-        self.wait_until(self._is_settled, self.options.start_timeout, "launches under way")
-        self.line.wants_lease = False
-        self.flush()
-        self.lift_client_timeout()
-
-    def abandon(self) -> None:
-        """Stop this process's threads, and leave the cluster as it is."""
-        with self.roll.lock:
-            self.is_detached = True
-            self.roll.ended = ClusterEndedError(
-                "This object has been detached from its cluster.",
-                f"Attach again with from_name({self.roll.cluster.name!r}).",
-            )
-        self._let_go()
-        if self.fleet and self.line.leads and not self.line.is_lost:
-            self.fleet.last_word()
-        if self.line.hub:
-            self.line.hub.close()
-
-    def detach(self, for_good: bool = True) -> None:
-        """Stop controlling the cluster. ``for_good`` lets it outlive ``no_client_timeout``."""
-        if self.roll.ended:
+    def save_history(self) -> None:
+        """Since a cluster that nobody holds may end unseen."""
+        if not self.control.status().has_state:
             return
-        try:
-            if self.is_up and not self.roll.paused:
-                if for_good:
-                    self.lift_client_timeout()
-                self.flush()
-                self.wait_until(self._is_settled, self.options.start_timeout, "launches under way")
-        finally:
-            self.abandon()
-        if self.line.has_read_board:
-            self.update_record(past=codec.encode(Past.of(self.roll, self._work)))
+        past, is_last_word = self.history().encode(), self.phase is Phase.CLOSING
 
-    def close(
-        self, reason: str = "it was closed", timeout: float | None = None, last: str | None = None
-    ) -> None:
-        """Delete everything, the VM named ``last`` last. Starts no thread, and may be repeated."""
-        with self.roll.lock:
-            if self.is_detached:
-                self.roll.ended, self.is_detached = None, False
-            self.roll.ended = self.roll.ended or ended_because(reason)
-        self._let_go()
-        with self.creating:
-            if self.is_swept or not self.is_recorded:
-                self.is_swept = True
-                return
-            self._take_leave(reason)
-            self.update_record(ended=self.roll.ended.cause)
-            try:
-                self._sweep(timeout or self.options.close_timeout, last)
-            finally:
-                if self.is_swept:
-                    self.update_record(swept=not self.roll.kept, boot_keys=None, dask_keys=None)
-                if self.line.has_read_board:
-                    self.update_record(past=codec.encode(Past.of(self.roll, self._work)))
+        def keep(record: store.Record) -> None:
+            if is_last_word or not record.ended:
+                record.past = {**past, "work": past["work"] or record.past.get("work", {})}
 
-    def update_record(self, **fields: Any) -> None:
-        vars(self.record).update(fields)
+        self.update_record(keep)
+
+    def update_record(self, change: Callable[[store.Record], None]) -> None:
+        """The saved record may have changed meanwhile, so it is changed and not replaced."""
+        change(self.record)
         try:
-            store.update(self.record.cluster.id, lambda saved: vars(saved).update(fields))
-        except (RecordError, OSError) as error:
+            store.update(self.record.cluster.id, change)
+        except RecordError as error:
             logger.warning("The cluster's record was not saved: %s", error)
 
-    def _is_settled(self) -> bool:
-        """Whether no launch, drain or deletion would be left half done if this leader went."""
-        with self.roll.lock:
-            open_ended = any(
-                claim.launch
-                or (claim.vm and not (claim.vm.private_address or claim.vm.queued))
-                or (claim.leaving and not claim.preempted)
-                or (claim.is_unsent and not pool.obstacle)
-                for pool in self.roll.pools.values()
-                for claim in pool.claims.values()
-            )
-            return not (self.line.leads and (open_ended or self.roll.doomed))
+    def set_holder(self, holder: list[float] | None) -> None:
+        self.update_record(lambda record: setattr(record, "holder", holder))
 
-    def _let_go(self) -> None:
-        self.stopping.set()
-        if self.fleet:
-            self.fleet.stop()
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+    def lift_client_timeout(self) -> None:
+        limits: protocol.Limits = {**bundle.limits(self.options), "no_client": None}
+        with self.hub() as hub:
+            hub.call(protocol.MANIFEST, protocol.Manifest(limits=limits))
+        self.set_holder(None)
 
-    def _collect_work(self, timeout: float) -> None:
-        if self.line.hub and self.is_up and not (self.line.is_lost or self.roll.paused):
-            with contextlib.suppress(OSError):
-                request = {"operation": "report", "arguments": {}}
-                self._work = self.line.hub.call("/scheduler", request, timeout)
-
-    def _take_leave(self, reason: str) -> None:
-        """Teardown needs none of this, so it is brief and may fail."""
-        hub, line = self.line.hub, self.line
-        if hub is None or self.fleet is None:
+    def follow(self) -> None:
+        """Catch up with what the controller has seen, which another process may have done."""
+        self.listener.update(self.snapshot)
+        if not self.phase.is_up:
             return
-        self._collect_work(timeout=2)
-        if (line.has_company or not line.leads) and not self.roll.paused:
-            with contextlib.suppress(OSError):
-                hub.call("/end", reason, timeout=3)
-            if not line.leads:
-                self.fleet.last_word()
-                with self.roll.lock:
-                    self.fleet.launcher.inherit()
-        hub.close()
+        if ended := self.control.status().ended:
+            logger.warning("%s", ended)
+            self.on_end(ended)
+        else:
+            self.follow_pausing()
+            self.on_change()
 
-    def _tick(self) -> None:
-        self.progress.update(self.roll)
-        if self.is_up and self.roll.ended and not self.stopping.is_set():
-            logger.warning("%s", self.roll.ended)
-            self.on_end()
+    def follow_pausing(self) -> None:
+        with self._phase_lock:
+            status = self.control.status()
+            if status.paused or status.scheduler_joined or self.phase is Phase.STARTING:
+                self.move(Phase.PAUSED if status.paused else Phase.RUNNING)
 
-    def _sweep(self, timeout: float, last: str | None) -> None:
-        settled, known = True, []
-        if self.fleet:
-            self.fleet.stop()
-            settled = self.fleet.launcher.settle(timeout)
-            known = self.fleet.known_vms()
-        kept = {name for name, until in self.roll.kept.items() if until > time.time()}
-        cluster_id = self.roll.cluster.id
-        if last:
-            teardown.sweep(self.provider, cluster_id, known, timeout=timeout, spare={last})
-            known = [vm for vm in known if vm.name == last]
-        if self.may_have_created or not settled:
-            teardown.sweep(self.provider, cluster_id, known, timeout=timeout, spare=kept)
-        if not settled:
-            raise teardown.leak(self.provider, [], VMProviderError("A launch got no answer."))
-        with self.roll.lock:
-            for claim in list(self.roll.claims()):
-                self.roll.strike(claim, "the cluster has ended")
-        if kept:
-            logger.warning("Kept for debugging, until they end themselves: %s", ", ".join(kept))
-        self.is_swept = True
 
-    def close_quietly(self, last: str | None = None) -> None:
-        """For a thread that has nobody to raise to."""
-        try:
-            self.close(last=last)
-        except LeakError as leak:
-            logger.error("%s", leak)
+def _control_loop(
+    options: Options, provider: Provider, record: store.Record, role: Role
+) -> ControlLoop:
+    keys, cluster = record.boot_keys, record.cluster
+    assert keys
+
+    def new_token() -> str:
+        return str(uuid.uuid4())
+
+    now = SYSTEM_CLOCK.now()
+    controller = Controller(cluster, options, role, new_token, now, record.format, record.expires)
+    boot = Boot(keys, options.hub_port, options.inner_scheduler_port, options.boot_timeout)
+    return ControlLoop(
+        controller,
+        Caller(cluster, provider, boot),
+        lambda address: HubClient(address, options.hub_port, keys),
+        new_token,
+    )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import difflib
+import math
 import time
 from collections.abc import Sequence
 
 from dask_vmprovider.errors import ClusterExistsError, ClusterNotFoundError, ConfigurationError
-from dask_vmprovider.model import NAME_LABEL, VM, VMState, slug
+from dask_vmprovider.model import NAME_LABEL, SCHEDULER, VM, VMState, slug
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session.reaper import live_clusters
 
@@ -22,10 +23,16 @@ def named(vms: Sequence[VM], name: str) -> list[VM]:
     ]
 
 
-def refuse_name_in_use(provider: Provider, name: str) -> None:
+def refuse_name_in_use(provider: Provider, name: str, own_id: str) -> None:
+    """Of two clusters that start at once, the one whose scheduler's VM is younger gives way."""
     if not slug(name):
         raise ConfigurationError(f"The name {name!r} has no ASCII letter or digit.", "Add one.")
-    if live_clusters(named(provider.list_vms(None), name), time.time()):
+    vms = named(provider.list_vms(None), name)
+    rivals = live_clusters(vms, time.time()) - {own_id}
+    born = {vm.cluster_id: (vm.created, vm.cluster_id) for vm in vms if vm.group == SCHEDULER}
+    # A cluster's VM that is not listed yet is the younger.
+    unlisted = (math.inf, "")
+    if any(own_id not in born or born.get(each, unlisted) < born[own_id] for each in rivals):
         raise ClusterExistsError(
             f"A cluster named {name!r} is already running.",
             "Attach to it with from_name(), delete it with `dask-vm down`, or choose another name.",

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.transport.hub_client import HubClient
@@ -24,7 +25,7 @@ class Forwarder:
 
     def start(self, hub: Callable[[], HubClient], stopping: threading.Event) -> None:
         """``hub`` is asked each time, since its address changes when a cluster is resumed."""
-        hub().call("/credentials", self._current.secret)
+        hub().call(protocol.CREDENTIALS, self._current.secret)
         threading.Thread(target=self._keep_fresh, args=(hub, stopping), daemon=True).start()
 
     def _renew(self) -> None:
@@ -38,7 +39,7 @@ class Forwarder:
             try:
                 if time.time() >= self._renew_at:
                     self._renew()
-                hub().call("/credentials", self._current.secret)
+                hub().call(protocol.CREDENTIALS, self._current.secret)
                 warned = False
             except VMProviderError as error:
                 self._renew_at = time.time() + 15

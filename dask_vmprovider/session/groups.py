@@ -1,4 +1,4 @@
-"""From a group that the user describes to a pool that the fleet can launch."""
+"""From a group that the user describes to one that the controller can launch."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dask_vmprovider.controller.state import Pool
+from dask_vmprovider.controller.state import GroupSpec
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, Group, Offering, Price
 from dask_vmprovider.options.cluster import Options
@@ -14,49 +14,60 @@ from dask_vmprovider.placement import cost, offerings, picking
 from dask_vmprovider.provider import Provider
 
 
-def stock(pool: Pool, provider: Provider, options: Options) -> None:
-    """Find a pool's offerings, and their prices if a cap needs them."""
-    pool.offerings = picking.offerings_for(provider, pool.group.shape, options.prices)
+def spec_for(group: Group, provider: Provider, options: Options) -> GroupSpec:
+    """Find a group's offerings, and their prices if a cap needs them."""
+    spec = GroupSpec(group, picking.offerings_for(provider, group.shape, options.prices))
     if options.is_capped:
-        pool.prices = prices_of(pool, provider, options)
-        pool.offerings = _priced(pool)
-    pool.group = _with_gpus(pool.group, min(offering.gpus for offering in pool.offerings))
+        spec = with_prices(spec, provider, options)
+        spec = dataclasses.replace(spec, offerings=_priced(spec))
+    gpus = min(offering.gpus for offering in spec.offerings)
+    return dataclasses.replace(spec, group=_with_gpus(group, gpus))
 
 
-def stock_first(scheduler: Pool, workers: Pool, provider: Provider, options: Options) -> None:
-    for pool in (workers, scheduler):
-        stock(pool, provider, options)
+def first_specs(provider: Provider, options: Options, size: int) -> tuple[GroupSpec, GroupSpec]:
+    """The scheduler's, and that of the ``size`` default workers."""
+    workers = spec_for(options.worker_group(), provider, options)
+    scheduler = spec_for(Group(SCHEDULER, options.shape(SCHEDULER)), provider, options)
     # The scheduler's zone becomes everyone's, so it must sell the workers' machines too.
     rank: dict[str, int] = {}
     types = list(dict.fromkeys(offering.machine_type for offering in workers.offerings))
     for offering in workers.offerings:
         rank.setdefault(offering.zone, types.index(offering.machine_type))
-    shared = [offering for offering in scheduler.offerings if offering.zone in rank]
-    scheduler.offerings = sorted(shared, key=lambda each: rank[each.zone]) or scheduler.offerings
+    if shared := [offering for offering in scheduler.offerings if offering.zone in rank]:
+        shared.sort(key=lambda each: rank[each.zone])
+        scheduler = dataclasses.replace(scheduler, offerings=shared)
     if options.max_hourly_cost:
-        hourly = plan_of([scheduler, workers]).hourly
+        hourly = _plan_of([(scheduler, 1), (workers, size)]).hourly
         if hourly and hourly > options.max_hourly_cost + 1e-9:
             raise ConfigurationError(
-                f"The scheduler and {workers.target} workers cost {cost.dollars(hourly)} an hour, "
+                f"The scheduler and {size} workers cost {cost.dollars(hourly)} an hour, "
                 f"and max_hourly_cost is {options.max_hourly_cost:g}.",
                 "Ask for fewer or smaller machines, or raise the cap.",
             )
+    return scheduler, workers
 
 
-def prices_of(pool: Pool, provider: Provider, options: Options) -> dict[str, Price]:
-    ranked = offerings.rank(pool.offerings, pool.group.shape, None, roam=True)
-    return cost.look_up(provider, ranked, pool.group.shape, options.prices)
+def plan(options: Options, provider: Provider) -> Plan:
+    specs = first_specs(provider, options, options.n_workers)
+    scheduler, workers = (s if s.prices else with_prices(s, provider, options) for s in specs)
+    return _plan_of([(scheduler, 1), (workers, options.n_workers)])
 
 
-def _priced(pool: Pool) -> list[Offering]:
+def with_prices(spec: GroupSpec, provider: Provider, options: Options) -> GroupSpec:
+    ranked = offerings.rank(spec.offerings, spec.group.shape, None, roam=True)
+    prices = cost.look_up(provider, ranked, spec.group.shape, options.prices)
+    return dataclasses.replace(spec, prices=prices)
+
+
+def _priced(spec: GroupSpec) -> list[Offering]:
     def unpriced(offering: Offering) -> list[Offering]:
-        markets = offerings.rank([offering], pool.group.shape, None, roam=True)
-        return [each for each in markets if pool.price(each).total is None]
+        markets = offerings.rank([offering], spec.group.shape, None, roam=True)
+        return [each for each in markets if spec.price(each).total is None]
 
-    known = [offering for offering in pool.offerings if not unpriced(offering)]
-    dropped = {o.machine_type for o in pool.offerings} - {o.machine_type for o in known}
-    if not known or (dropped and pool.group.shape.machine_types):
-        first = unpriced(next(o for o in pool.offerings if o.machine_type in dropped))[0]
+    known = [offering for offering in spec.offerings if not unpriced(offering)]
+    dropped = {o.machine_type for o in spec.offerings} - {o.machine_type for o in known}
+    if not known or (dropped and spec.group.shape.machine_types):
+        first = unpriced(next(o for o in spec.offerings if o.machine_type in dropped))[0]
         key = f"{'spot:' if first.spot else ''}{first.machine_type}"
         raise ConfigurationError(
             f"A cap on the cost needs prices, and that of {first} or of its disk is unknown.",
@@ -115,13 +126,11 @@ class Plan:
         return "\n".join([*lines, f"In all: {cost.dollars(self.hourly)} an hour, with disks"])
 
 
-def plan_of(pools: Sequence[Pool]) -> Plan:
-    """The scheduler's pool comes first."""
-    groups = []
-    for pool in pools:
-        best, *others = offerings.rank(
-            pool.offerings, pool.group.shape, pools[0].offerings[0].zone, roam=False
-        )
+def _plan_of(sized: Sequence[tuple[GroupSpec, int]]) -> Plan:
+    """The scheduler's group comes first."""
+    groups, home = [], sized[0][0].offerings[0].zone
+    for spec, size in sized:
+        best, *others = offerings.rank(spec.offerings, spec.group.shape, home, roam=False)
         fallbacks = tuple(str(each).rpartition(" in ")[0] for each in others)
-        groups.append(PlannedGroup(pool.group.name, pool.target, best, pool.price(best), fallbacks))
+        groups.append(PlannedGroup(spec.group.name, size, best, spec.price(best), fallbacks))
     return Plan(tuple(groups))

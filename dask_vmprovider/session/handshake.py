@@ -8,23 +8,25 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from dask_vmprovider.agent import protocol
+from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.agent.wire import Refused
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller import plan
-from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.core import Fleet
+from dask_vmprovider.controller.listings import address_of
+from dask_vmprovider.controller.snapshot import ClaimStatus
 from dask_vmprovider.errors import (
     BootError,
+    BootTimeoutError,
     OutOfDiskError,
     TransientError,
     UnreachableError,
 )
 from dask_vmprovider.model import SCHEDULER, VM, Stage
-from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Site
 from dask_vmprovider.session import waits
+from dask_vmprovider.session.core import Session
 from dask_vmprovider.transport.hub_client import HubClient
-from dask_vmprovider.transport.tls import Keys
 
 _LISTENING = "dask-vm: listening for the client"
 _CONSOLE_PAUSE = 10.0
@@ -33,39 +35,30 @@ _KNOCK_SECONDS = 2.0
 
 
 class Handshake:
-    def __init__(
-        self, fleet: Fleet, options: Options, site: Site, pause: Callable[[float], None]
-    ) -> None:
-        """``pause`` sleeps, and raises if the cluster has ended or is being closed."""
-        self._fleet = fleet
-        self._options = options
+    def __init__(self, session: Session, site: Site) -> None:
+        self._session = session
+        self._control = session.control
+        self._options = session.options
         self._site = site
-        self._sleep = pause
         self._began = time.time()
-        claim = fleet.roll.scheduler
-        assert claim
-        self._claim: Claim = claim
 
     def await_vm(self) -> VM:
         """The scheduler's VM, once it has an address."""
-        pool = self._fleet.roll.pools[SCHEDULER]
-        while not (self._claim.vm and self._fleet.lister.address_of(self._claim.vm)):
-            obstacle = pool.obstacle
+        while not ((vm := self._claim.vm) and address_of(vm, self._options)):
+            obstacle = self._session.snapshot().groups[SCHEDULER].obstacle
             if obstacle and (not isinstance(obstacle, TransientError) or self._is_late):
                 raise obstacle
             if self._is_late:
                 raise self._late()
             self._pause(0.05)
-        return self._claim.vm
+        return vm
 
     def deliver(
-        self, keys: Keys, blobs: Mapping[str, Path], finish: Callable[[HubClient], None]
+        self, vm: VM, blobs: Mapping[str, Path], finish: Callable[[HubClient], None]
     ) -> HubClient:
         """Send the agent to the stub, then the files to the hub, and call ``finish``."""
-        assert self._claim.vm
-        address = self._fleet.lister.address_of(self._claim.vm)
-        assert address
-        hub = HubClient(address, self._options.hub_port, keys)
+        hub = self._control.hub(address_of(vm, self._options))
+        assert hub
         agent, reached = bundle.agent_zip(), False
         look_at, was_listening = time.time() + _CONSOLE_PAUSE, False
         while True:
@@ -73,7 +66,7 @@ class Handshake:
                 if not reached:
                     # Briefly, since a booting VM drops packets and the cloud may have news.
                     socket.create_connection((hub.host, hub.port), _KNOCK_SECONDS).close()
-                    hub.upload("/agent", agent, len(agent), timeout=10)
+                    hub.upload(protocol.AGENT, agent, len(agent), timeout=10)
                     reached = True
                 hub.send_blobs(blobs)
                 finish(hub)
@@ -87,7 +80,7 @@ class Handshake:
                         stage=Stage.BOOTING,
                     ) from error
                 if not reached and (self._is_late or time.time() > look_at):
-                    log = self._fleet.last_lines(self._claim)
+                    log = self._control.last_lines(self._claim)
                     is_listening = any(_LISTENING in line for line in log)
                     if is_listening and (was_listening or self._is_late):
                         raise self._unreachable(hub.host, hub.port, error, log) from error
@@ -116,10 +109,17 @@ class Handshake:
         return dict(self._claim.report["ready"])
 
     def _pause(self, seconds: float) -> None:
-        self._sleep(seconds)
+        self._session.sleep(seconds)
         # The scheduler may take minutes yet, and the start would fail then for this very reason.
         if self._options.workers_to_await:
-            waits.raise_if_hopeless(self._fleet.roll)
+            waits.raise_if_hopeless(self._session.snapshot())
+
+    @property
+    def _claim(self) -> ClaimStatus:
+        claim = self._session.snapshot().scheduler
+        self._session.check()
+        assert claim
+        return claim
 
     @property
     def _is_late(self) -> bool:
@@ -129,11 +129,15 @@ class Handshake:
         return overall or booting_for > self._options.boot_timeout
 
     def _late(self, detail: str = "") -> BootError:
-        error = plan.late_error(
-            self._claim, min(self._options.boot_timeout, self._options.start_timeout)
-        )
+        claim, timeout = self._claim, min(self._options.boot_timeout, self._options.start_timeout)
+        if claim.vm is None:
+            return BootTimeoutError(
+                f"The cloud did not answer the launch within {in_words(timeout)}.",
+                "Check this computer's connection, and the cloud's status page.",
+            )
+        error = plan.late_error(claim.name, claim.stage, timeout)
         error.cause += detail
-        error.log = self._fleet.last_lines(self._claim)
+        error.log = self._control.last_lines(self._claim)
         if detail and not error.log:
             error.remedy += f" It may also be up, behind a firewall. {self._site.firewall_hint}"
         return error

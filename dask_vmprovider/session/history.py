@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import time
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dask_vmprovider._support import codec
+from dask_vmprovider.controller import wire
 from dask_vmprovider.controller.claims import Event
-from dask_vmprovider.controller.state import Roll
+from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import Price, Shape
 from dask_vmprovider.options.cluster import Options
@@ -16,37 +19,64 @@ from dask_vmprovider.provider import Provider
 
 
 @dataclass(frozen=True)
-class Past:
-    history: list[Event] = field(default_factory=list)
-    errors: list[VMProviderError] = field(default_factory=list)
-    spells: list[cost.Spell] = field(default_factory=list)
-    shapes: dict[str, Shape] = field(default_factory=dict)
-    prices: dict[str, dict[str, Price]] = field(default_factory=dict)
+class History:
+    events: Sequence[Event] = ()
+    errors: Sequence[VMProviderError] = ()
+    billing: Sequence[cost.BillingInterval] = ()
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    prices: Mapping[str, Mapping[str, Price]] = field(default_factory=dict)
     """By group, as far as they were looked up."""
-    work: dict[str, Any] = field(default_factory=dict)
+    work: Mapping[str, Any] = field(default_factory=dict)
     """The scheduler's own report, if it gave one."""
 
     @classmethod
-    def of(cls, roll: Roll, work: dict[str, Any]) -> Past:
-        with roll.lock:
-            return cls(
-                list(roll.history),
-                list(roll.errors),
-                list(roll.spells.values()),
-                {name: pool.group.shape for name, pool in roll.pools.items()},
-                {name: pool.prices for name, pool in roll.pools.items()},
-                work,
-            )
+    def of(cls, snapshot: Snapshot, work: Mapping[str, Any]) -> History:
+        specs = {name: group.spec for name, group in snapshot.groups.items()}
+        shapes = {name: spec.group.shape for name, spec in specs.items()}
+        prices = {name: spec.prices for name, spec in specs.items()}
+        return cls(snapshot.history, snapshot.errors, snapshot.billing, shapes, prices, work)
 
-    def cost(self, provider: Provider, options: Options) -> cost.Cost:
-        """Looks up the prices that nothing has needed so far."""
-        prices = {}
-        for group, shape in self.shapes.items():
-            known = self.prices.get(group, {})
-            used = {spell.offering for spell in self.spells if spell.group == group}
-            lacking = [offering for offering in used if cost.price_key(offering) not in known]
-            found = cost.look_up(provider, lacking, shape, options.prices) if lacking else {}
-            prices[group] = known | found
-        return cost.add_up(
-            self.spells, lambda each: prices[each.group][cost.price_key(each.offering)], time.time()
+    @classmethod
+    def decode(cls, past: Mapping[str, Any]) -> History:
+        """From ``Record.past``."""
+        return cls(
+            codec.decode(list[Event], past.get("history", [])),
+            codec.decode(list[VMProviderError], past.get("errors", [])),
+            [wire.INTERVAL.decode(each) for each in past.get("spells", [])],
+            codec.decode(dict[str, Shape], past.get("shapes", {})),
+            codec.decode(dict[str, dict[str, Price]], past.get("prices", {})),
+            past.get("work", {}),
         )
+
+    def encode(self) -> dict[str, Any]:
+        return {
+            "history": codec.encode(self.events),
+            "errors": codec.encode(self.errors),
+            "spells": [wire.INTERVAL.encode(each) for each in self.billing],
+            "shapes": codec.encode(self.shapes),
+            "prices": codec.encode(self.prices),
+            "work": self.work,
+        }
+
+    @property
+    def unpriced(self) -> list[cost.BillingInterval]:
+        return [
+            each
+            for each in self.billing
+            if cost.price_key(each.offering) not in self.prices.get(each.group, {})
+        ]
+
+    def priced(self, provider: Provider, options: Options) -> History:
+        """With a price, known or not, for every machine that it has used. May ask the cloud."""
+        prices, lacking = dict(self.prices), self.unpriced
+        for group in {each.group for each in lacking}:
+            offerings = list({each.offering for each in lacking if each.group == group})
+            found = cost.look_up(provider, offerings, self.shapes[group], options.prices)
+            prices[group] = {**prices.get(group, {}), **found}
+        return dataclasses.replace(self, prices=prices)
+
+    def cost(self, now: float, only: Iterable[cost.BillingInterval] | None = None) -> cost.Cost:
+        def price_of(each: cost.BillingInterval) -> Price:
+            return self.prices.get(each.group, {}).get(cost.price_key(each.offering), Price())
+
+        return cost.add_up(self.billing if only is None else only, price_of, now)

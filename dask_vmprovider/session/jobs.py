@@ -9,14 +9,21 @@ import sys
 import time
 import uuid
 from collections.abc import Iterable, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import TextIO
 
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.wire import Refused
 from dask_vmprovider.boot import bundle
-from dask_vmprovider.errors import ConfigurationError, UnreachableError, WaitTimeoutError
+from dask_vmprovider.errors import (
+    ConfigurationError,
+    TransientError,
+    UnreachableError,
+    WaitTimeoutError,
+)
 from dask_vmprovider.options import parse
-from dask_vmprovider.session.core import Deployment
+from dask_vmprovider.session.core import Session
 
 KEEP_OUTPUT = 3600.0
 _RECONNECT_SECONDS = 120
@@ -27,20 +34,24 @@ AnyPath = str | os.PathLike[str]
 class Job:
     """A script's run. With no ``id``, the cluster's latest."""
 
-    def __init__(self, deployment: Deployment, id: str | None = None) -> None:
+    def __init__(self, session: Session, id: str | None = None) -> None:
         self.id = id
         self.status: int | None = None
         """Its exit status, once ``read`` or ``wait`` has seen it end."""
-        self._deployment = deployment
+        self._session = session
         self._offsets = dict.fromkeys(_STREAMS, 0)
         self._decoders = {s: codecs.getincrementaldecoder("utf-8")("replace") for s in _STREAMS}
 
     def read(self) -> tuple[str, str]:
         """What it has written to standard output and error since the last call."""
-        with self._deployment.hub() as hub:
+        out, err = self._offsets.values()
+        request = protocol.JobRead(id=self.id, stdout=out, stderr=err)
+        with self._session.hub() as hub:
             try:
-                reply = hub.call("/jobs/read", {"id": self.id, **self._offsets}, timeout=30)
+                reply = hub.call(protocol.READ_JOB, request, timeout=30)
             except Refused as refusal:
+                if refusal.status != HTTPStatus.NOT_FOUND:
+                    raise
                 raise ConfigurationError("The cluster has run no such script.") from refusal
         self.id, self.status, texts = reply["id"], reply["status"], []
         for stream in _STREAMS:
@@ -58,7 +69,7 @@ class Job:
             try:
                 texts = self.read()
                 heard = time.monotonic()
-            except UnreachableError:
+            except (UnreachableError, TransientError):
                 if time.monotonic() - heard > _RECONNECT_SECONDS:
                     raise
                 texts = "", ""
@@ -68,7 +79,7 @@ class Job:
                 return self.status
             if timeout is not None and time.monotonic() - began > timeout:
                 raise WaitTimeoutError(f"The script still runs after {timeout:g} s.", "Wait again.")
-            self._deployment.sleep(0 if any(texts) else 0.25)
+            self._session.sleep(0 if any(texts) else 0.25)
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {'running' if self.status is None else f'status {self.status}'}>"
@@ -91,7 +102,7 @@ def gather_files(script: AnyPath, inputs: Iterable[AnyPath]) -> dict[str, Path]:
 
 
 def submit(
-    deployment: Deployment,
+    session: Session,
     script: AnyPath,
     arguments: Sequence[object],
     inputs: Iterable[AnyPath],
@@ -99,15 +110,13 @@ def submit(
     ends_cluster: bool,
     keep_output: float,
 ) -> Job:
-    if ends_cluster and not deployment.options.detached:
+    if ends_cluster and not session.options.detached:
         raise ConfigurationError(
             "Only a detached cluster can remove itself after a script.", "Pass detached=True."
         )
     files = gather_files(script, inputs)
-    digests = bundle.digests(
-        files, deployment.options.max_bundle_size, "Put large inputs in a bucket"
-    )
-    job = {
+    digests = bundle.digests(files, session.options.max_bundle_size, "Put large inputs in a bucket")
+    job: protocol.JobRequest = {
         "id": uuid.uuid4().hex[:12],
         "script": f"./{Path(script).resolve().name}",
         "arguments": [parse.verbatim(each) for each in arguments],
@@ -116,9 +125,10 @@ def submit(
         "ends_cluster": ends_cluster,
         "keep_output": keep_output,
     }
-    with deployment.hub() as hub:
+    with session.hub() as hub:
         hub.send_blobs({digests[name]: path for name, path in files.items()})
         # Once the script runs the client may vanish, so its scale() or adapt() must be there.
-        deployment.flush()
-        hub.call("/jobs/start", job, timeout=60)
-    return Job(deployment, str(job["id"]))
+        session.control.flush()
+        session.control.raise_refusal()
+        hub.call(protocol.START_JOB, job, timeout=60)
+    return Job(session, job["id"])

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Collection, Iterable
 from datetime import datetime, timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, claim_name
@@ -75,7 +76,7 @@ def read(
     """Oldest first."""
     if source not in (None, "system", "dask"):
         raise ConfigurationError(f"There is no log {source!r}.", 'Choose "system" or "dask".')
-    filters: dict[str, Any] = {
+    filters: protocol.LogFilter = {
         "names": names,
         "source": source,
         "since": moment(since, "since"),
@@ -84,7 +85,7 @@ def read(
     }
     lines = [
         Line(at, vm, origin, error, printable(text))
-        for vm, entries in hub.call("/logs", filters, timeout=60).items()
+        for vm, entries in hub.call(protocol.LOGS, filters, timeout=60).items()
         for at, origin, error, text in entries
     ]
     return sorted(lines, key=lambda line: line.time)

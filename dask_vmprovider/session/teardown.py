@@ -1,14 +1,14 @@
 """Deleting all that bears a cluster's label.
 
-It starts no thread and needs no scheduler, so it works on every path, interpreter exit too.
+It needs no scheduler and no thread pool, so it works on every path, interpreter exit too.
 """
 
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.errors import LeakError, TransientError, VMProviderError
 from dask_vmprovider.model import VM, Resource, VMState
 from dask_vmprovider.provider import Provider
@@ -21,9 +21,10 @@ _REFUSALS = 3
 
 
 class _Patience:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, deadline: Deadline) -> None:
         self.error: VMProviderError | None = None
-        self._deadline = time.monotonic() + seconds
+        self.call = deadline.call
+        self._deadline = deadline
         self._pauses = pauses(longest=5)
         self._refusals = 0
 
@@ -33,18 +34,17 @@ class _Patience:
 
     def lasts(self) -> bool:
         """Pause, and say whether to try again."""
-        if self._refusals >= _REFUSALS or time.monotonic() > self._deadline:
+        if self._refusals >= _REFUSALS or self._deadline.has_passed:
             return False
-        time.sleep(next(self._pauses))
+        self._deadline.clock.sleep(min(next(self._pauses), self._deadline.left))
         return True
 
 
 def sweep(
     provider: Provider,
     cluster_id: str,
-    known: Iterable[VM] = (),
-    *,
-    timeout: float,
+    known: Iterable[VM],
+    deadline: Deadline,
     spare: Collection[str] = (),
 ) -> None:
     """Return once a listing shows each VM gone or going, and the rest is removed.
@@ -56,7 +56,7 @@ def sweep(
     def unspared(vms: Iterable[VM]) -> list[VM]:
         return [vm for vm in vms if vm.name not in spare]
 
-    patience = _Patience(timeout)
+    patience = _Patience(deadline)
     try:
         vms, confirmed = _delete_vms(
             provider, unspared(known), lambda: unspared(provider.list_vms(cluster_id)), patience
@@ -64,7 +64,10 @@ def sweep(
         found = [] if spare else _find_leftovers(provider, cluster_id, patience)
         resources = found if vms or not found else _remove(provider, found, patience)
     except KeyboardInterrupt:
-        logger.warning("Teardown was interrupted, so VMs may be left. Call close() again.")
+        logger.warning(
+            "Teardown was interrupted, so VMs may be left. `dask-vm down %s` deletes them.",
+            cluster_id,
+        )
         raise
     if vms or resources or resources is None or not confirmed:
         raise leak(provider, [*vms, *(resources or ())], patience.error) from patience.error
@@ -72,7 +75,7 @@ def sweep(
 
 def remove_all(provider: Provider, things: Sequence[VM | Resource], timeout: float) -> None:
     """Delete exactly these, and check that the VMs go."""
-    patience = _Patience(timeout)
+    patience = _Patience(Deadline(timeout))
     vms = [thing for thing in things if isinstance(thing, VM)]
     ids, confirmed = {vm.id for vm in vms}, True
     if vms:
@@ -110,7 +113,7 @@ def _find_leftovers(
     """None if the cloud would not say."""
     while True:
         try:
-            return provider.leftovers(cluster_id)
+            return patience.call(provider.leftovers, cluster_id)
         except VMProviderError as error:
             patience.note(error)
         if not patience.lasts():
@@ -121,29 +124,29 @@ def _delete_vms(
     provider: Provider, known: Iterable[VM], look: Callable[[], list[VM]], patience: _Patience
 ) -> tuple[list[VM], bool]:
     """The VMs that are left, and whether a listing has confirmed that."""
-    doomed = {vm.id: vm for vm in known}
+    left = {vm.id: vm for vm in known}
     while True:
-        tried = set(doomed)
+        tried = set(left)
         try:
-            if doomed:
-                provider.delete(list(doomed.values()))
-            doomed = {}
+            if left:
+                patience.call(provider.delete, list(left.values()))
+            left = {}
         except VMProviderError as error:
             patience.note(error)
         try:
-            listed = look()
+            listed = patience.call(look)
         except VMProviderError as error:
             patience.note(error)
             if not patience.lasts():
-                return list(doomed.values()), False
+                return list(left.values()), False
             continue
         for vm in listed:
             if vm.state is VMState.DELETING:
-                doomed.pop(vm.id, None)
+                left.pop(vm.id, None)
             else:
-                doomed[vm.id] = vm
-        if not doomed or (doomed.keys() <= tried and not patience.lasts()):
-            return list(doomed.values()), True
+                left[vm.id] = vm
+        if not left or (left.keys() <= tried and not patience.lasts()):
+            return list(left.values()), True
 
 
 def _remove(
@@ -153,7 +156,7 @@ def _remove(
     while True:
         for resource in list(left):
             try:
-                provider.remove(resource)
+                patience.call(provider.remove, resource)
                 left.remove(resource)
             except VMProviderError as error:
                 patience.note(error)

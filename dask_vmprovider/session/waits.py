@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import collections
 import copy
-import time
 from collections.abc import Callable
 
 from dask_vmprovider.agent.hub.watchdog import in_words
-from dask_vmprovider.controller.state import Pool, Roll
+from dask_vmprovider.controller.loop import ControlLoop
+from dask_vmprovider.controller.snapshot import GroupStatus, Snapshot
 from dask_vmprovider.errors import (
     BudgetError,
     CredentialsError,
@@ -18,69 +18,65 @@ from dask_vmprovider.errors import (
 )
 
 
-def joined_vms(roll: Roll) -> int:
-    return sum(len(pool.working) for pool in roll.worker_pools)
+def joined_vms(now: Snapshot) -> int:
+    return sum(len(group.working) for group in now.worker_groups)
 
 
-def joined_workers(roll: Roll) -> int:
+def joined_workers(now: Snapshot) -> int:
     """Worker processes, as Dask counts them, but for those on their way out."""
-    staying = (c for c in roll.claims() if c.is_working and c.name in roll.loads)
-    return sum(roll.loads[claim.name].workers for claim in staying)
+    staying = (c for c in now.claims.values() if c.is_working and c.name in now.loads)
+    return sum(now.loads[claim.name].workers for claim in staying)
 
 
-def wait(
-    roll: Roll,
-    count: Callable[[Roll], int],
-    wanted: int,
-    timeout: float,
-    pause: Callable[[float], None],
+def for_workers(
+    control: ControlLoop, count: Callable[[Snapshot], int], wanted: int, timeout: float
 ) -> None:
     """Raise as soon as ``wanted`` cannot be reached, or after ``timeout``."""
-    deadline = time.monotonic() + timeout
-    while True:
-        pause(0)
-        with roll.lock:
-            have = count(roll)
-            if have >= wanted:
-                return
-            raise_if_hopeless(roll)
-            if time.monotonic() > deadline:
-                raise _timed_out(_short_pools(roll), have, wanted, timeout)
-        pause(0.1)
+
+    def has_enough(now: Snapshot) -> bool:
+        control.raise_refusal()
+        if count(now) >= wanted:
+            return True
+        if not now.status.open_commands:  # one of them may remove the obstacle
+            raise_if_hopeless(now)
+        return False
+
+    if not control.wait_for(has_enough, timeout):
+        now = control.snapshot()
+        raise _timed_out(_short_groups(now), count(now), wanted, timeout)
 
 
-def raise_if_hopeless(roll: Roll) -> None:
+def raise_if_hopeless(now: Snapshot) -> None:
     """Raise the obstacle if workers are missing and none of them can come."""
-    with roll.lock:
-        short = _short_pools(roll)
-        if short and all(_is_hopeless(pool) for pool in short):
-            assert short[0].obstacle
-            raise copy.copy(short[0].obstacle) from short[0].obstacle.__cause__
+    short = _short_groups(now)
+    if short and all(map(_is_hopeless, short)):
+        assert short[0].obstacle
+        raise copy.copy(short[0].obstacle) from short[0].obstacle.__cause__
 
 
-def _short_pools(roll: Roll) -> list[Pool]:
-    return [pool for pool in roll.worker_pools if len(pool.working) < pool.target]
+def _short_groups(now: Snapshot) -> list[GroupStatus]:
+    return [group for group in now.worker_groups if len(group.working) < group.target]
 
 
-def _is_hopeless(pool: Pool) -> bool:
-    on_their_way = any(not claim.is_unsent and not claim.is_working for claim in pool.wanted)
-    if pool.blocked:
-        return not (on_their_way and pool.working)
+def _is_hopeless(group: GroupStatus) -> bool:
+    on_their_way = any(not claim.is_unsent and not claim.is_working for claim in group.wanted)
+    if group.blocked:
+        return not (on_their_way and group.working)
     # Quota comes back as VMs are deleted, but not if the group has none to begin with.
-    has_vms = any(claim.vm for claim in pool.claims.values())
-    if isinstance(pool.obstacle, QuotaError):
+    has_vms = any(claim.vm for claim in group.claims)
+    if isinstance(group.obstacle, QuotaError):
         return not has_vms and not on_their_way
-    return isinstance(pool.obstacle, CredentialsError | BudgetError) and not on_their_way
+    return isinstance(group.obstacle, CredentialsError | BudgetError) and not on_their_way
 
 
-def _timed_out(short: list[Pool], have: int, wanted: int, timeout: float) -> VMProviderError:
+def _timed_out(short: list[GroupStatus], have: int, wanted: int, timeout: float) -> VMProviderError:
     cause = f"Only {have} of {wanted} workers joined within {in_words(timeout)}."
     if not short:
         return WaitTimeoutError(f"{cause} No more were asked for.", "Call scale() first.")
-    waiting = [claim for pool in short for claim in pool.wanted if not claim.is_working]
+    waiting = [claim for group in short for claim in group.wanted if not claim.is_working]
     stages = collections.Counter(claim.stage for claim in waiting)
     cause += f" The others are: {', '.join(f'{n} {stage}' for stage, n in stages.items())}."
-    obstacle = next((pool.obstacle for pool in short if pool.obstacle), None)
+    obstacle = next((group.obstacle for group in short if group.obstacle), None)
     if obstacle is None:
         names = ", ".join(claim.name for claim in waiting[:3])
         return WaitTimeoutError(cause, f"Allow more time, or see get_logs() for {names}.")

@@ -5,12 +5,36 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
 from pathlib import Path
 
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.relay import relay
-from dask_vmprovider.agent.wire import HubConnection, tls_context
+from dask_vmprovider.agent.wire import HubConnection, Refused, tls_context
+from dask_vmprovider.errors import OutOfDiskError, TransientError, UnreachableError, VMProviderError
 from dask_vmprovider.transport.tls import Keys
+
+
+@contextlib.contextmanager
+def translated(hub: HubClient) -> Iterator[None]:
+    """Raise what goes wrong with the hub as one of our errors. One that refuses was reached."""
+    try:
+        yield
+    except VMProviderError:  # some are OSErrors too
+        raise
+    except Refused as refusal:
+        cause = f"The scheduler's VM cannot do that: {refusal}."
+        if refusal.status == HTTPStatus.INSUFFICIENT_STORAGE:
+            raise OutOfDiskError(cause, "Start with a larger filesystem_size.") from refusal
+        if refusal.status == HTTPStatus.SERVICE_UNAVAILABLE:
+            raise TransientError(cause, "Try again in a moment, and see get_logs().") from refusal
+        raise VMProviderError(cause, "get_logs() may say more.") from refusal
+    except OSError as error:
+        raise UnreachableError(
+            f"The scheduler's VM at {hub.host}:{hub.port} does not answer: {error}.",
+            "Check this computer's connection.",
+        ) from error
 
 
 class HubClient(HubConnection):
@@ -20,9 +44,9 @@ class HubClient(HubConnection):
 
     def send_blobs(self, blobs: Mapping[str, Path]) -> None:
         """Send the files that the hub does not have yet."""
-        for digest in self.call("/missing", list(blobs)):
+        for digest in self.call(protocol.MISSING, list(blobs)):
             with blobs[digest].open("rb") as file:
-                self.upload(f"/blobs/{digest}", file, blobs[digest].stat().st_size)
+                self.upload(protocol.BLOBS + digest, file, blobs[digest].stat().st_size)
 
     def tunnel(self, service: str, port: int = 0) -> int:
         """A port on this computer's loopback that leads to a closed port of the scheduler's VM."""

@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import PriceList
 from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.controller.state import Pool
+from dask_vmprovider.controller.snapshot import GroupStatus
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import WORKER, Stage
-from dask_vmprovider.session.core import Deployment
-from dask_vmprovider.session.history import Past
+from dask_vmprovider.options.values import MOST_VMS
+from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.history import History
+from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.ui.progress import board
 from dask_vmprovider.ui.progress.notebook import table_html
-from dask_vmprovider.ui.report import gather
 
 if TYPE_CHECKING:
     from dask_vmprovider.cluster.core import VMCluster
@@ -30,19 +31,18 @@ if TYPE_CHECKING:
 _REFRESH_SECONDS = 1.0
 _MOST_ERRORS = 3
 _STATE_COLOURS = {"running": Stage.JOINED, "starting": Stage.BOOTING, "paused": Stage.PAUSED}
-_lookups: weakref.WeakKeyDictionary[Deployment, Future[Past]] = weakref.WeakKeyDictionary()
+_lookups: weakref.WeakKeyDictionary[Session, Future[History]] = weakref.WeakKeyDictionary()
 
 
 def summary_html(cluster: VMCluster) -> str:
-    deployment = cluster._deployment
-    roll, state = deployment.roll, _state(deployment)
-    with roll.lock:
-        loads, errors = list(roll.loads.values()), list(roll.errors)[-_MOST_ERRORS:]
-        policies = [_policy(pool) for pool in roll.worker_pools if pool.policy]
+    session = cluster._session
+    now, state, ended = session.snapshot(), _state(session), session.control.ended
+    loads, errors = now.loads.values(), now.errors[-_MOST_ERRORS:]
+    policies = [_policy(group) for group in now.worker_groups if group.policy]
     colour = board.COLOURS[_STATE_COLOURS.get(state, Stage.REQUESTED)]
     pill = f"background:{colour};color:#fff;border-radius:9px;padding:1px 9px;font-size:85%"
     title = [
-        f'<b style="font-size:120%">{_text(roll.cluster.name)}</b>',
+        f'<b style="font-size:120%">{_text(now.cluster.name)}</b>',
         f'<span style="{pill}">{state}</span>',
         f'<span style="opacity:.65">{_text(type(cluster).__name__)}</span>',
     ]
@@ -51,15 +51,15 @@ def summary_html(cluster: VMCluster) -> str:
             f'<a href="{escape(link)}" target="_blank" style="color:#3b7dd8">Dashboard</a>'
         )
     lines = [" &nbsp; ".join(title)]
-    if roll.ended:
-        lines.append(_text(roll.ended.cause))
+    if ended:
+        lines.append(_text(ended.cause))
     else:
         threads = sum(load.threads for load in loads)
         memory = sum(load.memory_limit for load in loads) / 2**30
-        size = [board.headline(roll), f"{threads:,} threads", f"{memory:,.1f} GiB", *policies]
+        size = [board.headline(now), f"{threads:,} threads", f"{memory:,.1f} GiB", *policies]
         lines.append(" · ".join(size))
-    if not deployment.is_detached:
-        lines += [_cost(deployment), table_html(roll)]
+    if session.phase is not Phase.DETACHED:
+        lines += [_cost(session), table_html(now)]
     lines += [f'<span style="color:#d93025">{_text(error.summary)}</span>' for error in errors]
     return "".join(f'<div style="line-height:1.7">{line}</div>' for line in lines)
 
@@ -82,7 +82,7 @@ class _View:
             return ipywidgets.BoundedIntText(
                 value,
                 min=0,
-                max=100_000,
+                max=MOST_VMS,
                 description=label,
                 style={"description_width": "initial"},
                 layout={"width": "135px"},
@@ -94,8 +94,8 @@ class _View:
             return made
 
         self._cluster = cluster
-        pool = cluster._deployment.roll.pools.get(WORKER)
-        target, policy = (pool.target, pool.policy) if pool else (0, None)
+        usual = cluster._session.snapshot().groups.get(WORKER)
+        target, policy = (usual.target, usual.policy) if usual else (0, None)
         size = number("Workers", target)
         least = number("Minimum", policy.minimum if policy else 0)
         most = number("Maximum", policy.maximum if policy else max(target, 4))
@@ -123,56 +123,51 @@ class _View:
         self._draw()
 
     def _draw(self) -> None:
-        roll = self._cluster._deployment.roll
-        with roll.lock:
-            groups = tuple(pool.group.name for pool in roll.worker_pools) or (WORKER,)
+        session = self._cluster._session
+        now = session.snapshot()
+        groups = tuple(group.name for group in now.worker_groups) or (WORKER,)
         if groups != self._group.options:
             self._group.options = groups
         self._group.layout.display = None if len(groups) > 1 else "none"
         for control in self._controls.children:
-            control.disabled = bool(roll.ended or roll.paused)
+            control.disabled = bool(session.control.ended or now.status.paused)
         self._summary.value = summary_html(self._cluster)
 
     def _keep_fresh(self) -> None:
-        deployment = self._cluster._deployment
-        while not deployment.stopping.wait(_REFRESH_SECONDS):
+        session = self._cluster._session
+        while not session.control.stopped.wait(_REFRESH_SECONDS):
             self._draw()
-        patience = time.monotonic() + deployment.options.close_timeout
-        while _state(deployment) == "closing" and time.monotonic() < patience:
+        patience = time.monotonic() + session.options.close_timeout
+        while _state(session) == "closing" and time.monotonic() < patience:
             self._draw()
             time.sleep(_REFRESH_SECONDS)
         self._draw()
 
 
-def _state(deployment: Deployment) -> str:
-    if deployment.is_detached:
-        return "detached"
-    if deployment.roll.ended:
-        return "ended" if deployment.is_swept else "closing"
-    return "paused" if deployment.roll.paused else "running" if deployment.is_up else "starting"
+def _state(session: Session) -> str:
+    return {Phase.NEW: "starting", Phase.CLOSED: "ended"}.get(session.phase, str(session.phase))
 
 
-def _policy(pool: Pool) -> str:
-    assert pool.policy
-    return f"{_text(pool.group.name)} adapts from {pool.policy.minimum} to {pool.policy.maximum}"
+def _policy(group: GroupStatus) -> str:
+    assert group.policy
+    return f"{_text(group.name)} adapts from {group.policy.minimum} to {group.policy.maximum}"
 
 
-def _cost(deployment: Deployment) -> str:
+def _cost(session: Session) -> str:
     """From the prices at hand. Those that are lacking are looked up for the next time."""
-    past, provider = Past.of(deployment.roll, {}), deployment.provider
-    lookup = _lookups.get(deployment)
+    history, provider = session.history(), session.provider
+    lookup = _lookups.get(session)
     if lookup and lookup.done():
         if lookup.exception():
             return "Cost unknown"
         found = lookup.result().prices
-        prices = {group: found.get(group, {}) | known for group, known in past.prices.items()}
-        past = dataclasses.replace(past, prices=prices)
-    if gather.unpriced(past) and isinstance(provider, PriceList):
+        prices = {name: {**found.get(name, {}), **own} for name, own in history.prices.items()}
+        history = dataclasses.replace(history, prices=prices)
+    if history.unpriced and isinstance(provider, PriceList):
         if lookup is None or lookup.done():
-            _lookups[deployment] = in_thread(gather.priced, past, provider, deployment.options)
+            _lookups[session] = in_thread(history.priced, provider, session.options)
         return "Looking up prices…"
-    past = gather.priced(past, provider, deployment.options)
-    cost = gather.bill(past, past.spells, time.time())
+    cost = history.priced(provider, session.options).cost(time.time())
     return "Cost unknown" if cost.total is None else f"Cost: {cost}"
 
 

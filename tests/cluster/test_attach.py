@@ -84,7 +84,7 @@ def test_the_record_is_a_secret_that_can_be_carried_to_another_computer(
     (path,) = Path(os.environ["DASK_VM_HOME"], "clusters").iterdir()
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     whole = path.read_text()
-    assert json.loads(whole)["format"] == 1
+    assert json.loads(whole)["format"] == 2
     assert "hunter2" not in whole
 
     for text, words in ((whole[:200], "cut short"), ('{"format": 99}', "Upgrade")):

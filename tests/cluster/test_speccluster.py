@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, SpecCluster
 from distributed.deploy.cluster import Cluster
 
-from dask_vmprovider.cluster.speccluster import DeployedCluster
+from dask_vmprovider.cluster.speccluster import SessionCluster
 from dask_vmprovider.errors import ClusterEndedError, LeakError, PermissionDeniedError
 from tests.kit import CHEAP, assert_nothing_left, cluster_class, machine_of, run_client, until
 
@@ -32,11 +32,12 @@ def hold_launches(cloud, skip=0):
 
 
 def test_every_private_method_that_we_override_is_still_upstreams():
-    overridden = {name for name in vars(DeployedCluster) if hasattr(SpecCluster, name)}
+    overridden = {name for name in vars(SessionCluster) if hasattr(SpecCluster, name)}
     assert overridden >= {"_start", "_close", "_correct_state_internal", "_update_worker_status"}
     assert "self._start" in inspect.getsource(SpecCluster.__init__)
     assert "_correct_state_internal" in inspect.getsource(SpecCluster._correct_state)
     assert "self._close" in inspect.getsource(Cluster.__aexit__)
+    assert "self.cluster.close()" in inspect.getsource(Client._shutdown)
     assert "_update_worker_status" in inspect.getsource(Cluster._watch_worker_status)
 
 

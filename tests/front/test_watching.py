@@ -51,7 +51,7 @@ def test_the_report_and_the_view_tell_what_happened_as_text(launch, local, vm, t
     assert_is_text(summary.value)
     console = Console(force_terminal=True, width=200)
     with console.capture() as screen:
-        console.print(terminal.render(cluster._deployment.roll))
+        console.print(terminal.render(cluster._session.snapshot()))
     assert "[red] OR" in screen.get()
     assert_inert(screen.get())
 

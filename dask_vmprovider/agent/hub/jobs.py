@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, Mapping
 
 from ..process import DaskProcess
+from ..protocol import JobOutput, JobRead, JobRequest
 from ..wire import Refused
 
 _LARGEST_READ = 1 << 20
@@ -21,7 +22,7 @@ class Jobs:
     def __init__(self, home: Path, spawn: Callable[[Mapping[str, Any]], DaskProcess]) -> None:
         self._home = home
         self._spawn = spawn
-        self._jobs: dict[str, tuple[Mapping[str, Any], DaskProcess]] = {}
+        self._jobs: dict[str, tuple[JobRequest, DaskProcess]] = {}
         self._finished: dict[str, float] = {}
         self._lock = threading.Lock()
 
@@ -29,7 +30,7 @@ class Jobs:
     def are_running(self) -> bool:
         return any(process.status is None for _, process in list(self._jobs.values()))
 
-    def start(self, job: Mapping[str, Any]) -> None:
+    def start(self, job: JobRequest) -> None:
         """Starting the same job twice runs it once."""
         with self._lock:
             if job["id"] in self._jobs:
@@ -41,20 +42,20 @@ class Jobs:
                 shutil.copyfile(self._home / "blobs" / digest, path)
             self._jobs[job["id"]] = job, self._spawn({**job, "folder": str(folder)})
 
-    def read(self, request: Mapping[str, Any]) -> dict[str, Any]:
+    def read(self, request: JobRead) -> JobOutput:
         """A job's output from the given offsets, and its status once all of that has been read."""
         job_id = request["id"] or next(reversed(list(self._jobs)), None)
-        if job_id not in self._jobs:
+        if job_id is None or job_id not in self._jobs:
             raise Refused(404, "the cluster has run no such job")
         status = self._status(job_id)
-        reply: dict[str, Any] = {"id": job_id}
-        for stream in ("stdout", "stderr"):
+        texts = []
+        for stream, offset in (("stdout", request["stdout"]), ("stderr", request["stderr"])):
             with (self._folder(job_id) / stream).open("a+b") as file:
-                file.seek(request[stream])
+                file.seek(offset)
                 data = file.read(_LARGEST_READ)
             status = None if len(data) == _LARGEST_READ else status
-            reply[stream] = base64.b64encode(data).decode()
-        return {**reply, "status": status}
+            texts.append(base64.b64encode(data).decode())
+        return {"id": job_id, "stdout": texts[0], "stderr": texts[1], "status": status}
 
     def time_left(self) -> float | None:
         """Once a job that ends the cluster is over: how much longer its output must be kept."""

@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import Any, Callable
 
+from .. import protocol
 from ..relay import relay
 from ..wire import CHUNK, Refused, save_blob
 from .state import Hub
@@ -26,7 +27,7 @@ MOST_STRANGERS = 1024
 LARGEST_MESSAGE = {"client": 64 << 20, "vm": 4 << 20}
 _NONSENSE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 _STAGES = ("booting", "installing", "starting", "joined")
-_BLOB = re.compile(r"/blobs/([0-9a-f]{64})")
+_BLOB = re.compile(protocol.BLOBS + "([0-9a-f]{64})")
 
 
 def serve(hub: Hub, address: str, port: int, context: ssl.SSLContext) -> None:
@@ -115,12 +116,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer_vm(self, hub: Hub, address: str | None) -> None:
         request = self.command, self.path
         blob = _BLOB.fullmatch(self.path)
-        if request == ("POST", "/report"):
+        if request == ("POST", protocol.REPORT):
             self._reply(hub.report(address, _checked(self._message("vm"))))
-        elif request == ("POST", "/manifest"):
+        elif request == ("POST", protocol.MANIFEST):
             self._message("vm")
             self._reply(hub.manifest(address))
-        elif request == ("GET", "/agent"):
+        elif request == ("GET", protocol.AGENT):
             self._send_file(hub.home / "agent.zip")
         elif self.command == "GET" and blob:
             self._send_file(hub.blobs / blob.group(1))
@@ -129,15 +130,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer_client(self, hub: Hub) -> None:
         calls: dict[str, Callable[[Any], Any]] = {
-            "/poll": hub.poll,
-            "/missing": hub.missing_blobs,
-            "/manifest": hub.update_manifest,
-            "/credentials": hub.set_credentials,
-            "/scheduler": hub.ask_scheduler,
-            "/end": hub.end,
-            "/jobs/start": hub.jobs.start,
-            "/jobs/read": hub.jobs.read,
-            "/logs": lambda filters: hub.logs.read(**filters),
+            protocol.POLL: hub.poll,
+            protocol.MISSING: hub.missing_blobs,
+            protocol.MANIFEST: hub.update_manifest,
+            protocol.CREDENTIALS: hub.set_credentials,
+            protocol.SCHEDULER: hub.ask_scheduler,
+            protocol.END: hub.end,
+            protocol.START_JOB: hub.jobs.start,
+            protocol.READ_JOB: hub.jobs.read,
+            protocol.LOGS: lambda filters: hub.logs.read(**filters),
         }
         blob = _BLOB.fullmatch(self.path)
         if self.command == "POST" and self.path in calls:
@@ -145,7 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.command == "PUT" and blob:
             save_blob(self._read_upload, self._length(None), blob.group(1), hub.blobs)
             self._reply(None)
-        elif (self.command, self.path) == ("PUT", "/agent"):
+        elif (self.command, self.path) == ("PUT", protocol.AGENT):
             # The stub's reply was lost, and the client is trying again.
             self.rfile.read(self._length(LARGEST_MESSAGE["client"]))
             self._reply(None)
@@ -194,7 +195,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _checked(report: Any) -> Any:
-    """The fleet reads each VM's state at every tick, so one that it cannot read would stall it."""
+    """The controller reads every VM's state in each round, so one bad state would stall it."""
     state = report["state"]
     troubles = [state[key] for key in ("failure", "trouble") if key in state]
     texts = [each[key] for each in troubles for key in ("kind", "cause", "remedy")]

@@ -8,9 +8,20 @@ import threading
 import time
 import uuid
 from pathlib import Path
-from typing import Any, Callable, Mapping
+from typing import Any, Callable
 
 from ..process import DaskProcess
+from ..protocol import (
+    Manifest,
+    NodeState,
+    Overview,
+    Poll,
+    PollReply,
+    Report,
+    ReportReply,
+    RosterEntry,
+    SchedulerRequest,
+)
 from ..wire import Refused, write_atomically
 from .jobs import Jobs
 from .lease import Lease
@@ -19,6 +30,7 @@ from .watchdog import Watchdog
 
 _LARGEST_STATE = 100_000
 _SILENT_AFTER = 4  # missed reports
+_SAVE_SECONDS = 5
 
 
 def _claim(host: str) -> str:
@@ -26,10 +38,16 @@ def _claim(host: str) -> str:
 
 
 class Hub:
-    def __init__(self, home: Path, scheduler: Callable[[], DaskProcess | None], jobs: Jobs) -> None:
+    def __init__(
+        self,
+        home: Path,
+        scheduler: Callable[[], DaskProcess | None],
+        jobs: Jobs,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.jobs = jobs
+        self._clock = clock
         self._lease = Lease(home / "board.jsonl")
-        self._paused = False
         self._winding_down = False
         self.home = home
         self.blobs = home / "blobs"
@@ -37,20 +55,22 @@ class Hub:
         self.last_upload = 0.0
         self._scheduler = scheduler
         self._incarnation = uuid.uuid4().hex
-        self._manifest: dict[str, Any] = self._load("manifest.json")
-        self._roster: dict[str, dict[str, str]] = {}
+        self._manifest: Manifest = self._load("manifest.json")
+        self._roster: dict[str, RosterEntry] = {}
         self._names_at: dict[str, list[str]] = {}
         self._credentials = None
-        self._reports: dict[str, tuple[int, dict[str, Any]]] = {}
+        self._reports: dict[str, tuple[int, NodeState]] = {}
         self._heard: dict[str, float] = {}
         self._serial = 0
         self._draining: set[str] = set()
         self._noticed: set[str] = set()
-        self._watchdog = Watchdog(time.monotonic())
+        self._watchdog = Watchdog(clock(), self._load("watchdog.json"))
+        self._last_save = clock()
         self._last_look = 0.0
         self._last_poll = 0.0
         self._ended: str | None = None
         self._lock = threading.Lock()
+        self._polling = threading.Lock()
         self._set_roster(self._load("roster.json"))
 
     # For VMs. ``address`` is None for the scheduler's own.
@@ -58,14 +78,14 @@ class Hub:
     def knows(self, address: str) -> bool:
         return address in self._names_at
 
-    def report(self, address: str | None, message: Mapping[str, Any]) -> dict[str, Any]:
+    def report(self, address: str | None, message: Report) -> ReportReply:
         name, group = self._identify(address, message["name"])
-        state = dict(message["state"])
+        state = message["state"].copy()
         if len(json.dumps(state)) > _LARGEST_STATE:
             raise Refused(413, "the report is too large")
         self.logs.add(name, message["lines"])
         with self._lock:
-            self._heard[name] = time.monotonic()
+            self._heard[name] = self._clock()
             if name not in self._reports or self._reports[name][1] != state:
                 self._serial += 1
                 self._reports[name] = self._serial, state
@@ -76,52 +96,55 @@ class Hub:
             "group": group,
             "version": self._manifest["version"],
             "wanted": _claim(name) not in self._leaving() and bool(self._dask()),
-            "paused": self._paused,
+            "paused": self._watchdog.is_paused,
             "ended": self._ended,
             "credentials": self._credentials,
             "interval": self._interval,
         }
 
-    def manifest(self, address: str | None) -> dict[str, Any]:
+    def manifest(self, address: str | None) -> Manifest:
         if address is None:
             return self._manifest
         tls = {role: keys for role, keys in self._manifest["tls"].items() if role == "worker"}
-        return {**self._manifest, "tls": tls, "scheduler": None, "controller": None}
+        return {**self._manifest, "tls": tls, "scheduler": {}, "controller": {}}
 
     # For the client.
 
     def missing_blobs(self, digests: list[str]) -> list[str]:
         return [digest for digest in digests if not (self.blobs / digest).exists()]
 
-    def update_manifest(self, changes: Mapping[str, Any]) -> None:
+    def update_manifest(self, changes: Manifest) -> None:
         if self.missing_blobs(list(changes.get("files", {}).values())):
             raise Refused(409, "the manifest names files that were not sent")
         with self._lock:
-            manifest = {**self._manifest, **changes, "version": uuid.uuid4().hex}
-            for by_group in ("groups", "overrides"):
-                manifest[by_group] = {
-                    **self._manifest.get(by_group, {}),
-                    **changes.get(by_group, {}),
-                }
+            old = self._manifest
+            manifest: Manifest = {
+                **old,
+                **changes,
+                "version": uuid.uuid4().hex,
+                "groups": {**old.get("groups", {}), **changes.get("groups", {})},
+                "overrides": {**old.get("overrides", {}), **changes.get("overrides", {})},
+            }
             write_atomically(self.home / "manifest.json", json.dumps(manifest))
-            self._watchdog.saw_client(time.monotonic())
-            self._watchdog.saw_work(time.monotonic())
+            self._watchdog.saw_client(self._clock())
+            self._watchdog.saw_work(self._clock())
             self._manifest = manifest
 
     def set_credentials(self, credentials: Any) -> None:
         self._credentials = credentials  # never on disk
 
-    def poll(self, message: Mapping[str, Any]) -> dict[str, Any]:
-        """Take a fleet's news if it leads, and give it what has changed since its cursor."""
-        now = time.monotonic()
+    def poll(self, message: Poll) -> PollReply:
+        """Take a controller's news if it leads, and give it what has changed since its cursor."""
+        now = self._clock()
         if message["is_client"]:
             self._watchdog.saw_client(now)
         incarnation, seen, read = message["cursor"] or (None, 0, None)
         is_new = incarnation != self._incarnation
         seen, read = (0, None) if is_new else (seen, read)
-        control = self._lease.visit(message, read, now)
-        if control["accepted"]:
-            self._obey(message, now)
+        with self._polling:
+            control = self._lease.visit(message, read, now)
+            if control["accepted"]:
+                self._obey(message, now)
         with self._lock:
             cursor = self._incarnation, self._serial, control["serial"]
             reports = {k: state for k, (serial, state) in self._reports.items() if serial > seen}
@@ -137,13 +160,14 @@ class Hub:
             "silent": silent,
             "overview": self._look(),
             "ended": ended,
+            "paused_for": self._watchdog.paused_for(now),
         }
 
     def end(self, reason: str) -> None:
         self._lease.is_closed = True
         self._ended = self._ended or reason
 
-    def ask_scheduler(self, message: Mapping[str, Any]) -> Any:
+    def ask_scheduler(self, message: SchedulerRequest) -> Any:
         scheduler = self._dask()
         if scheduler is None:
             raise Refused(503, "the scheduler is not running")
@@ -159,10 +183,10 @@ class Hub:
     # For the agent of this VM.
 
     def reason_to_end(self) -> str | None:
-        if time.monotonic() - self._last_look > 1:
+        if self._clock() - self._last_look > 1:
             self._look()
-        if self._paused:
-            return None  # EC2 would take a power-off for a termination
+        if self._clock() - self._last_save > _SAVE_SECONDS:
+            self._save_watchdog()
         left = self.jobs.time_left()
         if self._ended or left == 0:
             return self._ended or "its job has finished"
@@ -170,16 +194,15 @@ class Hub:
             self._winding_down = True
             self._lease.add_order({"id": "wind-down", "verb": "wind_down", "arguments": {}})
         if left or self.jobs.are_running:
-            self._watchdog.saw_client(time.monotonic())
-        if left or self.jobs.are_running or not self._dask():
-            self._watchdog.saw_work(time.monotonic())
-        return self._watchdog.reason_to_end(self._manifest["limits"], time.monotonic())
+            self._watchdog.saw_client(self._clock())
+            self._watchdog.saw_work(self._clock())
+        return self._watchdog.reason_to_end(self._manifest["limits"], self._clock())
 
     def announce_end(self, reason: str) -> None:
         """Stay just long enough for the client and the workers to hear why."""
         self.end(reason)
-        start = time.monotonic()
-        while time.monotonic() - start < 2 * self._interval + 1:
+        start = self._clock()
+        while self._clock() - start < 2 * self._interval + 1:
             with self._lock:
                 if min([self._last_poll, *self._heard.values()]) > start:
                     break
@@ -190,17 +213,21 @@ class Hub:
         """Seconds between a VM's reports: about 200 a second in all, at most."""
         return max(1, len(self._roster) // 200)
 
-    def _obey(self, message: Mapping[str, Any], now: float) -> None:
+    def _obey(self, message: Poll, now: float) -> None:
+        before = self._watchdog.dump(now)
         if message["starting"]:
             self._watchdog.saw_work(now)
         if message["spending"]:
             total, hourly = message["spending"]
             self._watchdog.saw_spending(total or 0, hourly or 0, now)
         if message["roster"] is not None:
-            with contextlib.suppress(OSError):  # it only serves a reboot
-                write_atomically(self.home / "roster.json", json.dumps(message["roster"]))
+            self._save("roster.json", message["roster"])
             self._set_roster(message["roster"])
-        self._draining, self._paused = set(message["draining"]), message["paused"]
+        self._draining = set(message["draining"])
+        self._watchdog.set_paused(message["paused"], now)
+        after = self._watchdog.dump(now)
+        if any(before[key] != after[key] for key in ("paused", "hourly")):
+            self._save_watchdog()
 
     def _leaving(self) -> set[str]:
         return self._draining | self._noticed
@@ -210,18 +237,32 @@ class Hub:
         running = scheduler and scheduler.ready is not None and scheduler.status is None
         return scheduler if running else None
 
-    def _look(self) -> dict[str, Any] | None:
+    def _look(self) -> Overview | None:
         """The scheduler's view, or None if it gives none. Also tells it which VMs must go."""
         scheduler = self._dask()
-        self._last_look = time.monotonic()
-        if scheduler is None:
-            return None
-        with contextlib.suppress(OSError):
-            leaving = {"leaving": list(self._leaving())}
-            overview: dict[str, Any] = scheduler.ask("overview", leaving, timeout=2)
-            self._watchdog.saw_scheduler(overview, time.monotonic())
-            return overview
-        return None
+        overview: Overview | None = None
+        self._last_look = self._clock()
+        if scheduler:
+            with contextlib.suppress(OSError):
+                overview = scheduler.ask("overview", {"leaving": list(self._leaving())}, timeout=2)
+        now = self._clock()
+        if overview:
+            self._watchdog.saw_scheduler(overview, now)
+            if overview["demand"] and not overview["workers"] and self._has_booting_vm(now):
+                self._watchdog.saw_work(now)
+        elif self._manifest:
+            self._watchdog.missed_scheduler(bool(scheduler), self._manifest["limits"], now)
+        return overview
+
+    def _has_booting_vm(self, now: float) -> bool:
+        """The leader knows best whether work waits for a VM, but there may be no leader."""
+        with self._lock:
+            return any(
+                state["stage"] != "joined"
+                and "failure" not in state
+                and now - self._heard[name] < _SILENT_AFTER * self._interval
+                for name, (_, state) in self._reports.items()
+            )
 
     def _identify(self, address: str | None, claimed: str | None) -> tuple[str, str]:
         if not self._manifest:
@@ -235,7 +276,7 @@ class Hub:
             raise Refused(403, "this is no VM of the cluster")
         return name, roster[name]["group"]
 
-    def _set_roster(self, roster: dict[str, dict[str, str]]) -> None:
+    def _set_roster(self, roster: dict[str, RosterEntry]) -> None:
         names_at: dict[str, list[str]] = {}
         for name, entry in roster.items():
             names_at.setdefault(entry["address"], []).append(name)
@@ -248,4 +289,15 @@ class Hub:
 
     def _load(self, name: str) -> Any:
         path = self.home / name
-        return json.loads(path.read_text()) if path.exists() else {}
+        try:
+            return json.loads(path.read_text())
+        except (FileNotFoundError, ValueError):  # a loss of power can leave a file empty
+            return {}
+
+    def _save(self, name: str, content: Any) -> None:
+        with contextlib.suppress(OSError):  # it only serves a reboot
+            write_atomically(self.home / name, json.dumps(content))
+
+    def _save_watchdog(self) -> None:
+        self._last_save = self._clock()
+        self._save("watchdog.json", self._watchdog.dump(self._last_save))

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from ..protocol import Limits, Overview
+
+LONGEST_SILENCE = 3600
+"""Seconds for which a scheduler that gives no answer is taken to be busy, and not hung."""
+
 
 def in_words(seconds: float) -> str:
     for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60), ("second", 1)):
@@ -21,15 +26,49 @@ def max_cost_reason(limit: float) -> str:
     return f"it has spent its max_cost of ${limit:g}"
 
 
+def orphan_limit(limits: Limits, is_paused: bool) -> float:
+    """How long a worker outlives its hub. EC2 takes a power-off for a termination."""
+    return limits["orphan"] + (limits["boot"] if is_paused else 0)
+
+
 class Watchdog:
     """Time comes in as an argument, from one monotonic clock."""
 
-    def __init__(self, now: float) -> None:
-        self._client_seen = now
-        self._work_seen = now
+    def __init__(self, now: float, saved: Mapping[str, Any]) -> None:
+        """``saved`` is what ``dump`` gave before the VM was last stopped, or empty."""
+        self._client_seen: float = now - saved.get("no_client", 0)
+        self._work_seen: float = now - saved.get("idle", 0)
+        self._spending: tuple[float, float, float] = (
+            now,
+            saved.get("spent", 0),
+            saved.get("hourly", 0),
+        )
+        self._paused_since = now if saved.get("paused") else None
+        self._answered = self._asked = now
         self._activity = None
         self._holds_results = False
-        self._spending = (now, 0.0, 0.0)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._paused_since is not None
+
+    def paused_for(self, now: float) -> float:
+        return 0 if self._paused_since is None else now - self._paused_since
+
+    def dump(self, now: float) -> dict[str, Any]:
+        return {
+            "no_client": now - self._client_seen,
+            "idle": now - self._work_seen,
+            "spent": self._spent(now),
+            "hourly": self._spending[2],
+            "paused": self.is_paused,
+        }
+
+    def set_paused(self, paused: bool, now: float) -> None:
+        if paused != self.is_paused:
+            self._paused_since = now if paused else None
+            self.saw_client(now)
+            self.saw_work(now)
 
     def saw_spending(self, total: float, hourly: float, now: float) -> None:
         self._spending = now, total, hourly
@@ -40,26 +79,42 @@ class Watchdog:
     def saw_work(self, now: float) -> None:
         self._work_seen = now
 
-    def saw_scheduler(self, overview: Mapping[str, Any], now: float) -> None:
+    def saw_scheduler(self, overview: Overview, now: float) -> None:
         workers = overview["workers"].values()
         if any(worker["running"] for worker in workers):
             self.saw_client(now)
             self.saw_work(now)
-        if overview["activity"] != self._activity:
-            self._activity = overview["activity"]
+        if self._activity not in (None, overview["activity"]):
             self.saw_work(now)
         if overview["client_silence"] is not None:
             self.saw_client(now - overview["client_silence"])
+        self._activity = overview["activity"]
         self._holds_results = any(worker["results"] for worker in workers)
+        self._answered = self._asked = now
 
-    def reason_to_end(self, limits: Mapping[str, float | None], now: float) -> str | None:
-        # With nobody to launch more, the last known rate can only be too high.
-        at, total, hourly = self._spending
-        if limits["cost"] and total + hourly * (now - at) / 3600 >= limits["cost"]:
+    def missed_scheduler(self, is_running: bool, limits: Limits, now: float) -> None:
+        """No answer is not idleness, so the timers stand still for a while."""
+        if now - self._answered < max(LONGEST_SILENCE, limits["boot"]):
+            unseen = now - self._asked
+            self._work_seen = min(now, self._work_seen + unseen)
+            if is_running:  # then it may have clients, whose heartbeats we cannot see
+                self._client_seen = min(now, self._client_seen + unseen)
+        self._asked = now
+
+    def reason_to_end(self, limits: Limits, now: float) -> str | None:
+        # The VMs are about to be stopped, or have just been started. If not, they are guarded.
+        if self.is_paused and self.paused_for(now) < limits["boot"]:
+            return None
+        if limits["cost"] and self._spent(now) >= limits["cost"]:
             return max_cost_reason(limits["cost"])
         if limits["no_client"] and now - self._client_seen > limits["no_client"]:
             return no_client_reason(limits["no_client"])
-        idle = limits["idle_with_results" if self._holds_results else "idle"]
+        idle = limits["idle_with_results"] if self._holds_results else limits["idle"]
         if idle and now - self._work_seen > idle:
             return f"it was idle for {in_words(idle)} (idle_timeout)"
         return None
+
+    def _spent(self, now: float) -> float:
+        # With nobody to launch more, the last known rate can only be too high.
+        at, total, hourly = self._spending
+        return total + hourly * (now - at) / 3600

@@ -1,4 +1,4 @@
-"""Running the fleet of a detached cluster, from the copy of the library in the bundle."""
+"""Running the controller of a detached cluster, from the copy of the library in the bundle."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from typing import Any, Mapping
 
 
 class Controller:
-    def __init__(self, resident: Any) -> None:
-        self._resident = resident
+    def __init__(self, controller: Any) -> None:
+        self._controller = controller
 
     async def finished(self) -> None:
-        while self._resident and not self._resident.is_done():
+        while self._controller and not self._controller.is_done():
             await asyncio.sleep(0.2)
 
     async def close(self) -> None:
@@ -28,8 +28,10 @@ async def start(spec: Mapping[str, Any], operations: object) -> tuple[Controller
         library.extractall(folder)
     sys.path.insert(0, str(folder))
     errors = importlib.import_module("dask_vmprovider.errors")
-    resident = importlib.import_module("dask_vmprovider.session.detached")
+    detached = importlib.import_module("dask_vmprovider.session.detached")
     try:
-        return Controller(resident.Resident(spec["record"], spec["hub"], spec["checks"])), {}
+        return Controller(
+            detached.DetachedController(spec["record"], spec["hub"], spec["checks"])
+        ), {}
     except errors.VMProviderError as error:
         return Controller(None), {"refusal": {"cause": error.cause, "remedy": error.remedy}}

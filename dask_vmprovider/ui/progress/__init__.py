@@ -7,10 +7,10 @@ import sys
 
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.options.cluster import Options
-from dask_vmprovider.ui.progress.plain import PlainProgress, Progress
+from dask_vmprovider.session.listener import Listener, PlainListener
 
 
-def for_options(options: Options) -> Progress:
+def for_options(options: Options) -> Listener:
     mode = options.progress
     if mode == "auto":
         mode = "plain" if options.debug else "none" if options.silence_logs else _fitting_mode()
@@ -24,7 +24,7 @@ def for_options(options: Options) -> Progress:
         from dask_vmprovider.ui.progress.notebook import NotebookProgress
 
         return NotebookProgress()
-    return PlainProgress(every_vm=options.debug) if mode == "plain" else Progress()
+    return PlainListener(every_vm=options.debug) if mode == "plain" else Listener()
 
 
 def _fitting_mode() -> str:

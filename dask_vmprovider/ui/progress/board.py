@@ -5,8 +5,7 @@ from __future__ import annotations
 import time
 from typing import NamedTuple
 
-from dask_vmprovider.controller.claims import Claim
-from dask_vmprovider.controller.state import Roll
+from dask_vmprovider.controller.snapshot import ClaimStatus, Snapshot
 from dask_vmprovider.model import Stage
 
 _MOST_ROWS = 8
@@ -44,27 +43,24 @@ class Row(NamedTuple):
         return "" if self.seconds is None else clock(self.seconds)
 
 
-def rows(roll: Roll) -> list[Row]:
+def rows(now: Snapshot) -> list[Row]:
     found = []
-    with roll.lock:
-        for name, pool in roll.pools.items():
-            claims = list(pool.claims.values())
-            if len(claims) <= _MOST_ROWS:
-                found += [_row(f"{name}-{claim.number}", claim) for claim in claims]
-                continue
-            for stage in Stage:
-                if alike := [claim for claim in claims if claim.stage is stage]:
-                    found.append(_row(f"{len(alike)} x {name}", alike[0]))
+    for name, group in now.groups.items():
+        if len(group.claims) <= _MOST_ROWS:
+            found += [_row(f"{name}-{claim.number}", claim) for claim in group.claims]
+            continue
+        for stage in Stage:
+            if alike := [claim for claim in group.claims if claim.stage is stage]:
+                found.append(_row(f"{len(alike)} x {name}", alike[0]))
     return found
 
 
-def headline(roll: Roll) -> str:
-    with roll.lock:
-        pools = roll.worker_pools
-        joined, wanted = sum(len(p.working) for p in pools), sum(p.target for p in pools)
+def headline(now: Snapshot) -> str:
+    groups = now.worker_groups
+    joined, wanted = sum(len(g.working) for g in groups), sum(g.target for g in groups)
     return f"{joined} of {wanted} worker VMs joined"
 
 
-def _row(label: str, claim: Claim) -> Row:
+def _row(label: str, claim: ClaimStatus) -> Row:
     seconds = (claim.joined or time.time()) - claim.launched if claim.launched else None
     return Row(label, claim.stage, str(claim.offering or ""), seconds)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from html import escape
 
-from dask_vmprovider.controller.state import Roll
+from dask_vmprovider.controller.snapshot import Snapshot
+from dask_vmprovider.session.listener import Listener, Look
 from dask_vmprovider.ui.progress import board
-from dask_vmprovider.ui.progress.plain import Progress
 
 _CELL = '<td style="padding:1px 14px 1px 0;text-align:left;{}">{}</td>'
 
 
-def table_html(roll: Roll) -> str:
+def table_html(now: Snapshot) -> str:
     lines = []
-    for row in board.rows(roll):
+    for row in board.rows(now):
         colour = board.COLOURS.get(row.stage, "inherit")
         done = 100 * row.steps_done // len(board.STEPS)
         bar = (
@@ -33,7 +33,7 @@ def table_html(roll: Roll) -> str:
     return f'<table style="{style}">{"".join(lines)}</table>'
 
 
-class NotebookProgress(Progress):
+class NotebookProgress(Listener):
     def __init__(self) -> None:
         import ipywidgets
         from IPython.display import display
@@ -47,9 +47,10 @@ class NotebookProgress(Progress):
         self._notes.append(f'<div style="opacity:.65;line-height:1.5">{escape(line)}</div>')
         self._draw()
 
-    def update(self, roll: Roll) -> None:
-        title = f"<b>{escape(roll.cluster.name)}</b> &nbsp; {board.headline(roll)}"
-        self._board = title + table_html(roll)
+    def update(self, look: Look) -> None:
+        now = look()
+        title = f"<b>{escape(now.cluster.name)}</b> &nbsp; {board.headline(now)}"
+        self._board = title + table_html(now)
         self._draw()
 
     def _draw(self) -> None:

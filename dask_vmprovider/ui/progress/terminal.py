@@ -12,18 +12,18 @@ from rich.table import Table
 from rich.text import Text
 
 from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.controller.state import Roll
+from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.model import Stage
+from dask_vmprovider.session.listener import Look, PlainListener
 from dask_vmprovider.ui.progress import board
-from dask_vmprovider.ui.progress.plain import PlainProgress
 
 _COLOURS = {Stage.REQUESTED: "dim", Stage.JOINED: "green", Stage.DRAINING: "magenta"}
 _SCREEN = threading.Lock()
 
 
-def render(roll: Roll) -> RenderableType:
+def render(now: Snapshot) -> RenderableType:
     table = Table.grid(padding=(0, 2))
-    for row in board.rows(roll):
+    for row in board.rows(now):
         colour = _COLOURS.get(row.stage, "yellow")
         to_do = len(board.STEPS) - row.steps_done
         table.add_row(
@@ -33,11 +33,11 @@ def render(roll: Roll) -> RenderableType:
             Text(row.clock),
             Text(row.machine, "dim"),
         )
-    title = Text.assemble((printable(roll.cluster.name), "bold"), f"  {board.headline(roll)}")
+    title = Text.assemble((printable(now.cluster.name), "bold"), f"  {board.headline(now)}")
     return Group(title, table)
 
 
-class TerminalProgress(PlainProgress):
+class TerminalProgress(PlainListener):
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(stderr=True)
@@ -46,14 +46,14 @@ class TerminalProgress(PlainProgress):
     def say(self, line: str) -> None:
         self._console.print(Text(printable(line), "dim"))
 
-    def update(self, roll: Roll) -> None:
+    def update(self, look: Look) -> None:
         if self._is_live:
-            self.news(roll)
+            self.news(look)
         else:
-            super().update(roll)
+            super().update(look)
 
     @contextlib.contextmanager
-    def waiting(self, roll: Roll) -> Iterator[None]:
+    def waiting(self, look: Look) -> Iterator[None]:
         # A terminal has room for one live table. A second cluster gets lines.
         if not _SCREEN.acquire(blocking=False):
             yield
@@ -61,10 +61,10 @@ class TerminalProgress(PlainProgress):
         self._is_live = True
         try:
             with Live(
-                console=self._console, get_renderable=lambda: render(roll), redirect_stdout=False
+                console=self._console, get_renderable=lambda: render(look()), redirect_stdout=False
             ):
                 yield
         finally:
-            self.news(roll)
+            self.news(look)
             self._is_live = False
             _SCREEN.release()

@@ -1,9 +1,12 @@
 """The pure decisions behind scaling and control, with time as an argument."""
 
+import itertools
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_vmprovider.agent.hub.lease import LEASE_SECONDS, Lease
+from dask_vmprovider.agent.hub.lease import Lease
+from dask_vmprovider.agent.protocol import LEASE_SECONDS
 from dask_vmprovider.controller import demand, plan
 from dask_vmprovider.controller.claims import Claim
 from dask_vmprovider.model import Offering
@@ -43,12 +46,18 @@ def test_an_offering_that_ran_out_ranks_last_until_it_has_cooled_down():
     assert shortages.worth_trying([best, second], now=104 + offerings.COOL_DOWN) == [best, second]
 
 
-def test_one_fleet_leads_at_a_time_and_a_replaced_one_writes_nothing(tmp_path):
+def test_one_controller_leads_at_a_time_and_a_replaced_one_writes_nothing(tmp_path):
     def visit(name, term, now, **board):
-        message = {"name": name, "term": term, "wants_lease": True, "board": board}
+        message = {
+            "name": name,
+            "term": term,
+            "wants_lease": True,
+            "board": board,
+            "sequence": next(polls),
+        }
         return lease.visit({**message, "orders": [], "carried_out": []}, None, now)
 
-    lease = Lease(tmp_path / "board")
+    lease, polls = Lease(tmp_path / "board"), itertools.count()
     assert visit("founder", 0, now=0, size=1)["accepted"]
     assert visit("visitor", None, now=1)["term"] is None
 

@@ -1,0 +1,265 @@
+"""What the client, the hub and the agents say to each other.
+
+A cluster speaks for life the version that it started with. Readers pass over keys that they do
+not know, so adding one needs no new version. A new command or a changed meaning does.
+
+Version 2 differs from 1 in that a command leaves the hub's queue only with a result, a poll that
+arrives after a later one is refused, and a pause holds off the limits only until a deadline.
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+VERSION = 2
+LEASE_SECONDS = 15
+
+# For the client. Each is a POST of JSON, but for the two uploads and the pipe.
+POLL = "/poll"
+MISSING = "/missing"
+MANIFEST = "/manifest"
+CREDENTIALS = "/credentials"
+SCHEDULER = "/scheduler"
+END = "/end"
+START_JOB = "/jobs/start"
+READ_JOB = "/jobs/read"
+LOGS = "/logs"
+PIPE = "/pipe/"
+# For the VMs, which also read MANIFEST.
+REPORT = "/report"
+AGENT = "/agent"
+BLOBS = "/blobs/"
+
+
+class BootSettings(TypedDict):
+    """``boot.json``, in user-data."""
+
+    hub: str | None
+    """The hub's private address. None on the scheduler's VM."""
+    port: int
+    scheduler_port: int
+    patience: float
+    """Seconds to wait for the bundle."""
+    lifetime: float | None
+
+
+class Limits(TypedDict):
+    """What the VMs enforce by themselves, in seconds and dollars. None lifts a limit."""
+
+    no_client: float | None
+    idle: float | None
+    idle_with_results: float | None
+    cost: float | None
+    keep_failed: float | None
+    orphan: float
+    """How long a worker waits for a hub that it cannot reach."""
+    boot: float
+    """How long a boot, a pause or a resume may take."""
+
+
+class GroupSettings(TypedDict):
+    processes: int
+    worker_class: str
+    worker_options: dict[str, Any]
+    gpus: int
+
+
+class Manifest(TypedDict, total=False):
+    """The bundle's index. The client may send any part of it, which replaces that part."""
+
+    version: str
+    """Changes with every update."""
+    cloud: dict[str, Any]
+    tls: dict[str, dict[str, str]]
+    scheduler: dict[str, Any]
+    scheduler_address: str
+    controller: dict[str, Any]
+    env_vars: dict[str, str]
+    secrets: list[str]
+    dask_config: dict[str, Any]
+    extra_bootstrap: list[str]
+    forward_credentials: bool
+    limits: Limits
+    groups: dict[str, GroupSettings]
+    environment: dict[str, Any]
+    environment_secrets: list[str]
+    files: dict[str, str]
+    """Hashes, by name."""
+    generation: str
+    """Changes with the environment."""
+    overrides: dict[str, Manifest]
+    """By group."""
+
+
+class Trouble(TypedDict):
+    kind: str
+    cause: str
+    remedy: str
+    tail: list[str]
+
+
+class NodeState(TypedDict, total=False):
+    stage: str
+    generation: str | None
+    ready: dict[str, Any]
+    notice: str
+    """Why the VM is about to go."""
+    failure: Trouble
+    trouble: Trouble
+    """What Dask has survived."""
+
+
+class Report(TypedDict):
+    """From a VM to the hub."""
+
+    name: str | None
+    state: NodeState
+    lines: list[Any]
+
+
+class ReportReply(TypedDict):
+    name: str
+    group: str
+    version: str
+    wanted: bool
+    """Whether it should run workers."""
+    paused: bool
+    ended: str | None
+    credentials: Any
+    interval: float
+
+
+class WorkerLoad(TypedDict):
+    claim: str
+    address: str
+    status: str
+    threads: int
+    running: int
+    results: int
+    bytes: int
+    memory_limit: int
+
+
+class Demand(TypedDict):
+    """The tasks that could run now and ask for the same resources."""
+
+    resources: dict[str, float]
+    tasks: float
+    seconds: float
+
+
+class Overview(TypedDict):
+    """From the scheduler."""
+
+    workers: dict[str, WorkerLoad]
+    drains: dict[str, str]
+    """By claim: draining, stuck or drained."""
+    demand: list[Demand]
+    activity: Any
+    """Changes whenever work is done."""
+    client_silence: float | None
+
+
+class Order(TypedDict):
+    """A command in the hub's queue. The hub reads only its id."""
+
+    id: str
+    verb: str
+    arguments: dict[str, Any]
+
+
+class RosterEntry(TypedDict):
+    address: str
+    group: str
+
+
+class _FollowerPoll(TypedDict):
+    name: str
+    sequence: int
+    is_client: bool
+    """Whether it holds off ``no_client_timeout``."""
+    wants_lease: bool
+    term: int | None
+    cursor: Any
+    orders: list[Order]
+
+
+class Poll(_FollowerPoll, total=False):
+    """From a controller to the hub. Only one that has a term sends these keys too."""
+
+    board: dict[str, Any]
+    """The entries of the cluster's state that have changed. None removes one."""
+    carried_out: list[str]
+    roster: dict[str, RosterEntry] | None
+    """None if it has not changed."""
+    draining: list[str]
+    starting: bool
+    """Whether work, or the start, is waiting for a VM."""
+    spending: list[float | None] | None
+    """The total so far, and the hourly rate."""
+    paused: bool
+
+
+class LeaseReply(TypedDict):
+    accepted: bool
+    """Whether the poll's writes were taken."""
+    term: int | None
+    board: dict[str, Any]
+    is_whole: bool
+    serial: int
+    orders: list[Order]
+    has_company: bool
+
+
+class _NewsReply(LeaseReply):
+    cursor: Any
+    is_new: bool
+    """Whether this is the controller's first reply since the hub started."""
+    reports: dict[str, NodeState]
+    silent: dict[str, float]
+    overview: Overview | None
+    ended: str | None
+
+
+class PollReply(_NewsReply, total=False):
+    paused_for: float
+    """Seconds for which the hub has been on though paused. Since version 2."""
+
+
+class SchedulerRequest(TypedDict):
+    operation: str
+    arguments: dict[str, Any]
+
+
+class JobRequest(TypedDict):
+    id: str
+    script: str
+    arguments: list[str]
+    files: dict[str, str]
+    output: str | None
+    ends_cluster: bool
+    keep_output: float
+
+
+class JobRead(TypedDict):
+    id: str | None
+    """None for the latest."""
+    stdout: int
+    stderr: int
+    """Both are offsets."""
+
+
+class JobOutput(TypedDict):
+    id: str
+    stdout: str
+    stderr: str
+    """Both are in base64."""
+    status: int | None
+
+
+class LogFilter(TypedDict, total=False):
+    names: list[str]
+    source: str | None
+    since: float | None
+    until: float | None
+    errors_only: bool
