@@ -7,7 +7,7 @@ from benchmarks import processes, tables
 from benchmarks.tick.phases import PHASES, TICKS, ticks
 
 MOST_A_CLAIM = 1.5
-"""How much dearer a claim may be in the large cluster, as it falls out of the processor's caches."""
+"""How much dearer a claim may be in the large cluster, which outgrows the processor's caches."""
 
 
 def milliseconds(costs):

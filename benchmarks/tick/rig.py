@@ -8,7 +8,6 @@ import itertools
 import json
 import socket
 import time
-
 import uuid
 
 from dask_vmprovider._support.clock import Clock

@@ -36,6 +36,7 @@ from dask_vmprovider.session import (
     start,
 )
 from dask_vmprovider.session.phase import Phase
+from dask_vmprovider.ui import progress
 
 
 class _Plan:
@@ -88,7 +89,7 @@ class VMCluster(ScalingCluster):
                 "With security=False, traffic between the VMs is not encrypted, and any user of "
                 "this computer can reach the scheduler. The port stays closed to the internet."
             )
-        session = start.new(parsed, self.provider_class(parsed))
+        session = start.new(parsed, self.provider_class(parsed), progress.for_options(parsed))
         is_async = checked("asynchronous", parse.boolean, asynchronous or False)
         super().__init__(session, is_async, loop)
 
@@ -110,7 +111,9 @@ class VMCluster(ScalingCluster):
         if record:
             recorded_options.adopt(record)
         cluster = cls.__new__(cls)
-        session = attach.by_name(cls.options_class, cls.provider_class, name, options)
+        session = attach.by_name(
+            cls.options_class, cls.provider_class, name, options, listener_for=progress.for_options
+        )
         recorded_options.refuse_unusable(session.record, cls.options_class, options)
         is_async = checked("asynchronous", parse.boolean, asynchronous or False)
         ScalingCluster.__init__(cluster, session, is_async, loop)

@@ -35,7 +35,6 @@ from dask_vmprovider.session import attach, close, start
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.transport.tls import Keys
-from dask_vmprovider.ui import progress
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +49,6 @@ class SessionCluster(SpecCluster):
     def __init__(self, session: Session, asynchronous: bool, loop: IOLoop | None) -> None:
         self._session = session
         self.options = session.options
-        session.listener = progress.for_options(session.options)
         session.on_end, session.on_change = self._on_end, self._on_change
         self._connected_to: str | None = None
         """The address of the hub whose scheduler Dask is connected to."""

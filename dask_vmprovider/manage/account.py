@@ -66,10 +66,10 @@ class Account:
             close.detach(session, for_good=False)
 
     def _attach(self, name: str, role: Role) -> Session:
-        cloud, given = self.cloud, {"progress": "none", **self.given}
-        session = attach.by_name(cloud.options_class, cloud.provider_class, name, given, role)
-        if role is not Role.OBSERVER:
-            session.listener = progress.for_options(session.options)
+        given = {"progress": "none", **self.given}
+        given |= {"progress": "none"} if role is Role.OBSERVER else {}
+        classes = self.cloud.options_class, self.cloud.provider_class
+        session = attach.by_name(*classes, name, given, role, progress.for_options)
         attach.attach(session)
         return session
 

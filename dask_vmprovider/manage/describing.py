@@ -30,7 +30,8 @@ _CORDONED = "closing_gracefully"
 def summary(cloud: str, vms: Sequence[VM], record: Record | None) -> Summary:
     """Of one cluster's VMs, none of which is being deleted."""
     # A pause that has failed or is under way leaves labels on VMs that run, and are billed.
-    is_labelled = any(PAUSED_LABEL in vm.labels for vm in vms if vm.group == SCHEDULER)
+    is_labelled = any(PAUSED_LABEL in vm.labels for vm in vms)
+    is_labelled &= bool(live_clusters(vms, time.time()))
     paused = is_labelled and not any(vm.alive for vm in vms)
     scheduler = next((vm for vm in vms if vm.group == SCHEDULER), None)
     if paused:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dask_vmprovider import store
@@ -23,6 +23,7 @@ from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import close, finding, teardown
 from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.session.recorded_options import options_of, where_to_look
 
@@ -36,6 +37,7 @@ def by_name(
     name: str,
     given: Mapping[str, Any],
     role: Role = Role.ATTACHED,
+    listener_for: Callable[[Options], Listener] = lambda _: Listener(),
 ) -> Session:
     """A session that is ready to ``attach``."""
     where = where_to_look(options_class, name, given)
@@ -56,7 +58,7 @@ def by_name(
     if record.ended:
         raise ClusterEndedError(record.ended, "reap() removes what is left of it.")
     options = options_of(record, options_class, given)
-    return Session(options, provider_class(options), record, role)
+    return Session(options, provider_class(options), record, role, listener_for(options))
 
 
 def attach(session: Session) -> None:

@@ -44,6 +44,7 @@ class Session:
         provider: Provider,
         record: store.Record,
         role: Role,
+        listener: Listener,
         control: ControlLoop | None = None,
     ) -> None:
         self.options = options
@@ -51,7 +52,7 @@ class Session:
         self.record = record
         self.role = role
         self.control = control or _control_loop(options, provider, record, role)
-        self.listener = Listener()
+        self.listener = listener
         self.on_end: Callable[[VMProviderError], None] = self.control.stop
         """Called from a background thread when the cluster turns out to have ended."""
         self.on_change: Callable[[], None] = lambda: None

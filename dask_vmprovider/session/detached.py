@@ -40,8 +40,10 @@ class DetachedController:
             provider.prepare(record.cluster, [first])
             identity.check_control(record.cluster, codec.decode(Group, group), first)
         self._is_done = False
-        session = self._session = Session(options, provider, record, Role.SCHEDULER)
-        session.listener, session.on_end = PlainListener(), self._tear_down
+        session = self._session = Session(
+            options, provider, record, Role.SCHEDULER, PlainListener()
+        )
+        session.on_end = self._tear_down
         session.move(Phase.STARTING)
         session.control.send(events.Connect(hub_address))
         session.control.start(session.follow)

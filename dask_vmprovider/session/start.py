@@ -25,12 +25,13 @@ from dask_vmprovider.session import close, finding, groups, notices, reaper, wai
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.forwarding import Forwarder
 from dask_vmprovider.session.handshake import Handshake
+from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.transport import tls
 from dask_vmprovider.transport.hub_client import HubClient
 
 
-def new(options: Options, provider: Provider) -> Session:
+def new(options: Options, provider: Provider, listener: Listener) -> Session:
     """A cluster that has a name, keys and claims, and has not called its cloud yet."""
     if options.detached:
         require(provider, SelfControl, "detached=True")  # type: ignore[type-abstract]
@@ -47,7 +48,7 @@ def new(options: Options, provider: Provider) -> Session:
         dask_keys=tls.dask_keys(options.security, cluster.id, options.max_lifetime),
         holder=store.process_stamp(),
     )
-    return Session(options, provider, record, Role.FOUNDER)
+    return Session(options, provider, record, Role.FOUNDER, listener)
 
 
 def start(session: Session) -> None:

@@ -13,6 +13,7 @@ from dask_vmprovider.controller.loop import ControlLoop
 from dask_vmprovider.errors import LeakError, PermissionDeniedError, TransientError, VMProviderError
 from dask_vmprovider.session import close
 from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.listener import Listener
 from tests.simulation.kernel import Computer, Condition
 
 LATENCY = 0.2
@@ -124,7 +125,7 @@ class Client:
         controller.record = self._record
         caller, connect = Caller(record.cluster, provider, Boot()), functools.partial(Hub, self)
         self.control = ControlLoop(controller, caller, connect, new_token, computer)
-        self.session = Session(options, provider, record, role, self.control)
+        self.session = Session(options, provider, record, role, Listener(), self.control)
         self.session.is_recorded = True
         if role is not Role.OBSERVER:
             self.session.on_end = self._on_end

@@ -64,11 +64,15 @@ settings = st.fixed_dictionaries(
         "max_cost": _of((None, None, None, 700)),
     }
 )
+
+
+def _history(steps, last, ending):
+    spaced = (each for step, pause in steps for each in (step, ("wait", pause)))
+    return [*spaced, last, ("wait", 1), (ending,)]
+
+
 histories = st.builds(
-    lambda steps, last, ending: (
-        [*(s for step, pause in steps for s in (step, ("wait", pause)))]
-        + [last, ("wait", 1), (ending,)]
-    ),
+    _history,
     st.lists(st.tuples(_STEPS, _PAUSES), min_size=12, max_size=30),
     _LAST_STEPS,
     _of(("converge", "converge", "converge", "abandon")),
