@@ -66,7 +66,7 @@ class MemoryScheduler:
         self.workers[vm.name] = {**where, "status": "running", **load}
 
     def ask(self, operation, arguments, timeout):
-        rest = {"drains": {}, "demand": [], "activity": 0, "client_silence": 0}
+        rest = {"drains": {}, "demand": [], "activity": 0, "calls": 0, "client_silence": 0}
         # The real answer comes through a pipe.
         return json.loads(json.dumps({"workers": self.workers, **rest}))
 

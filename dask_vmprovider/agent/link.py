@@ -8,8 +8,9 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, cast
 
+from . import protocol
 from .journal import Journal
 from .steps import Failure
 from .trouble import MORE_DISK
@@ -21,16 +22,16 @@ class Link:
         self, hub: HubConnection, home: Path, journal: Journal, changed: threading.Event
     ) -> None:
         self.hub = hub
-        self.orders: dict[str, Any] = {}
-        """The hub's last reply: this VM's name and group, and what it should do."""
-        self.manifest: dict[str, Any] = {}
+        self.orders = cast(protocol.ReportReply, {})
+        """The hub's last reply: this VM's name and group, and what it should do. Empty at first."""
+        self.manifest: protocol.Manifest = {}
         self.last_contact = time.monotonic()
         self.dismissed = False
         """Whether the hub has stopped counting this VM as one of the cluster's."""
         self._home = home
         self._journal = journal
         self._changed = changed
-        self._state: dict[str, Any] = {"stage": "booting"}
+        self._state: protocol.NodeState = {"stage": "booting"}
         """Replaced whole and never changed, so a report reads it with no lock."""
         self._telling = threading.Lock()
         self._urgent = threading.Event()
@@ -39,7 +40,7 @@ class Link:
 
     def tell(self, **news: Any) -> None:
         with self._telling:
-            state = {**self._state, **news}
+            state = cast(protocol.NodeState, {**self._state, **news})
             if json.dumps(state) != json.dumps(self._state):
                 self._state = state
                 self._urgent.set()
@@ -51,11 +52,11 @@ class Link:
             name = self.orders.get("name") or os.environ.get("DASK_VM_NAME")
             try:
                 orders = self.hub.call(
-                    "/report", {"name": name, "state": self._state, "lines": lines}
+                    protocol.REPORT, protocol.Report(name=name, state=self._state, lines=lines)
                 )
                 lines = []
                 if orders["version"] != self.manifest.get("version"):
-                    manifest = self.hub.call("/manifest")
+                    manifest: protocol.Manifest = self.hub.call(protocol.MANIFEST)
                     self.manifest = {**manifest, **manifest["overrides"].get(orders["group"], {})}
             except OSError as error:
                 self._journal.put_back(lines)
@@ -69,9 +70,9 @@ class Link:
                 self._changed.set()
             return True
 
-    def fetch(self, manifest: Mapping[str, Any], name: str) -> Path:
+    def fetch(self, manifest: protocol.Manifest, name: str) -> Path:
         """A file of the manifest that is being installed, which may no longer be the newest."""
-        digest: str = manifest["files"][name]
+        digest = manifest["files"][name]
         blob = self._home / "blobs" / digest
         attempts = 5
         while not blob.exists():

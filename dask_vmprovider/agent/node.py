@@ -14,6 +14,7 @@ from .install import install
 from .journal import Journal
 from .link import Link
 from .process import DaskProcess
+from .protocol import Manifest, Trouble
 from .steps import Context, Failure, Runtime
 from .workers import Workers, has_crashed
 
@@ -82,7 +83,7 @@ class Node:
         while self._controller and self._controller.status is None and time.monotonic() < deadline:
             time.sleep(0.2)
 
-    def describe(self, failure: Failure) -> dict[str, Any]:
+    def describe(self, failure: Failure) -> Trouble:
         return {
             "kind": failure.kind,
             "cause": self._journal.mask(failure.cause),
@@ -90,7 +91,7 @@ class Node:
             "tail": [self._journal.mask(line) for line in failure.tail] or self._journal.tail(),
         }
 
-    def _install(self, manifest: Mapping[str, Any]) -> None:
+    def _install(self, manifest: Manifest) -> None:
         self._link.tell(stage="installing")
         self._journal.hide(manifest["secrets"] + manifest["environment_secrets"])
         self._workers.stop()
@@ -112,7 +113,7 @@ class Node:
         self._generation = manifest["generation"]
         self._link.tell(stage="starting")
 
-    def _keep_controller(self, manifest: Mapping[str, Any]) -> bool:
+    def _keep_controller(self, manifest: Manifest) -> bool:
         """Run a detached cluster's fleet, again if it crashes. False until it has first started."""
         spec, process = manifest.get("controller"), self._controller
         if not spec or self._link.orders["ended"]:
@@ -137,7 +138,7 @@ class Node:
             self._controller = self._spawn(manifest, "controller", whole)
         return self._has_taken_control
 
-    def _keep_workers(self, manifest: Mapping[str, Any]) -> None:
+    def _keep_workers(self, manifest: Manifest) -> None:
         """Start the workers, and again each one that exits, for as long as the hub wants the VM."""
         exited = self._workers.take_exited()
         if self._has_joined and not (self.scheduler or self._workers.running):
@@ -169,9 +170,7 @@ class Node:
             ready = self.scheduler.ready if self.scheduler else {}
             self._link.tell(stage="joined", generation=self._generation, ready=ready)
 
-    def _spawn(
-        self, manifest: Mapping[str, Any], role: str, spec: Mapping[str, Any]
-    ) -> DaskProcess:
+    def _spawn(self, manifest: Manifest, role: str, spec: Mapping[str, Any]) -> DaskProcess:
         assert self._runtime
         self._journal.system(f"starting the {role}")
         whole = {

@@ -138,6 +138,8 @@ class WorkerLoad(TypedDict):
     results: int
     bytes: int
     memory_limit: int
+    actors: int
+    """Since version 2."""
 
 
 class Demand(TypedDict):
@@ -158,6 +160,8 @@ class Overview(TypedDict):
     activity: Any
     """Changes whenever work is done."""
     client_silence: float | None
+    calls: int
+    """Those that the scheduler is running or relaying for users. Since version 2."""
 
 
 class Order(TypedDict):

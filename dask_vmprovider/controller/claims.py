@@ -79,6 +79,7 @@ class Load(NamedTuple):
     results: int = 0
     bytes: int = 0
     memory_limit: int = 0
+    actors: int = 0
 
 
 _NO_LOAD = Load()
@@ -99,6 +100,7 @@ def loads_of(overview: Overview) -> dict[str, Load]:
             so_far.results + worker["results"],
             so_far.bytes + worker["bytes"],
             so_far.memory_limit + worker["memory_limit"],
+            so_far.actors + worker.get("actors", 0),
         )
     return loads
 

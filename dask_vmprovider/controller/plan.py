@@ -98,7 +98,8 @@ def should_be_listed(claim: Claim, at: float) -> bool:
 def _is_really_gone(claim: Claim, seen: Observation, now: float) -> bool:
     if claim.report and claim.group != SCHEDULER:
         in_scheduler = seen.loads is None or claim.name in seen.loads
-        return not in_scheduler and (claim.joined is not None or claim.name in seen.silent)
+        has_left = claim.joined is not None and should_be_listed(claim, now)
+        return not in_scheduler and (claim.name in seen.silent or has_left)
     return should_be_listed(claim, now)
 
 
@@ -153,11 +154,12 @@ def trips_breaker(claim: Claim, error: Exception, streak: int, any_working: bool
 def choose_surplus(claims: Sequence[Claim], loads: Mapping[str, Load], target: int) -> list[Claim]:
     """Pick the claims to give up: those that have not joined, then the emptiest and youngest."""
 
-    def worth(claim: Claim) -> tuple[bool, bool, int, int, int, int]:
+    def worth(claim: Claim) -> tuple[bool, bool, bool, int, int, int, int]:
         load = loads.get(claim.name, Load())
         progress = list(Stage).index(claim.stage)
         present = claim.joined is not None and claim.absent_since is None
-        return present, load.running > 0, load.bytes, load.results, progress, -claim.number
+        busy = load.actors > 0, load.running > 0
+        return present, *busy, load.bytes, load.results, progress, -claim.number
 
     return sorted(claims, key=worth, reverse=True)[target:]
 

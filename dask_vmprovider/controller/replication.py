@@ -67,7 +67,10 @@ class Replication:
         if term and reply["accepted"]:
             term.written, term.events_written = write.marks, write.events
             term.roster, term.published = write.roster, write.tokens
-        elif reply["board"]:
+        if term and reply["term"] != term.number:
+            self.lose_term()
+        if not reply["accepted"] and reply["board"]:
+            self._cursor = reply["cursor"]
             wire.read(state, reply["board"], reply["is_whole"])
             self.has_state = True
 
@@ -76,10 +79,6 @@ class Replication:
                 return f"result/{command_id}" in write.marks and command_id in state.results
             return command_id in state.results
 
-        if term and reply["term"] != term.number:
-            self.lose_term()
-            if not reply["accepted"]:
-                self._cursor = reply["cursor"]  # the whole state has just been read
         resolved = list(self.outbox.resolve(reply["orders"], hub_has_result, now))
         if self.term is None and reply["term"] is not None:
             self.term = Term.taking_over(reply["term"], state)
@@ -87,6 +86,12 @@ class Replication:
 
     def lose_term(self) -> None:
         """What the hub has not taken is undone by reading its whole copy again."""
+        if term := self.term:
+            # Or a teardown with no hub would take them for launches that may have been sent.
+            known = term.published | term.launching | term.resend_at.keys()
+            for claim in self._state.claims():
+                if claim.launch and claim.launch.token not in known:
+                    claim.launch = None
         self.term = self._cursor = None
         self.outbox.term_ended()
 
@@ -121,7 +126,9 @@ class Replication:
         poll["board"] = changes | wire.history_entries(state, term.events_written)
         poll["carried_out"] = term.carried_out
         poll["roster"] = roster if term.roster is None else None
+        # A worker that was just starting must take no task while its VM is being deleted.
         poll["draining"] = [claim.name for claim in claims if claim.leaving]
+        poll["draining"] += {vm.name for vm in state.deletions.values()} - roster.keys()
         poll["starting"] = term.is_waiting_for_vms and not state.paused
         poll["spending"] = [spent.total, spent.hourly] if spent else None
         poll["paused"] = state.paused

@@ -15,6 +15,7 @@ from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.agent.protocol import LEASE_SECONDS
 from dask_vmprovider.controller import commands, events
 from dask_vmprovider.controller.listings import address_of
+from dask_vmprovider.controller.loop import COMMAND_SECONDS
 from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.errors import (
     ConfigurationError,
@@ -123,6 +124,14 @@ class _Power:
 
     def await_turn(self) -> bool:
         """Whether it is paused, once any other process's pause or resume has had its time."""
+        # This process may have slept through a pause.
+        sent = self._control.status().polls_sent
+        self._control.send(events.Refresh())
+        self._control.expect(
+            lambda now: now.status.paused or now.status.last_answered > sent,
+            COMMAND_SECONDS,
+            "the scheduler's VM",
+        )
         if not self._control.status().paused:
             return False
         self._connect(self.await_vms(lambda _: True, "list"))

@@ -7,7 +7,7 @@ from dask_vmprovider.agent.protocol import LEASE_SECONDS
 from dask_vmprovider.controller import commands
 from dask_vmprovider.model import WORKER, VMState
 from dask_vmprovider.session.phase import Phase
-from tests.simulation.guests import BOOT_SECONDS, TICK
+from tests.simulation.guests import BOOT_SECONDS, TICK, Worker
 
 SLACK = 4 * TICK + BOOT_SECONDS
 
@@ -52,8 +52,11 @@ class Checker:
         self.require(not machine.is_scheduler, f"the scheduler's VM was {how}")
         is_paused = machine.is_paused and self._world.scheduler_vm.is_paused
         self.require(not is_paused or machine in self._excused, f"paused {machine.name} was {how}")
-        if scheduler and machine.name in scheduler.workers and machine.is_on:
-            self.require(machine in self._excused, f"{machine.name} was {how}, undrained")
+        if scheduler and machine.is_on and (worker := scheduler.workers.get(machine.name)):
+            is_drained = machine.name in scheduler.leaving and worker == Worker()
+            self.require(
+                is_drained or machine in self._excused, f"{machine.name} was {how}, undrained"
+            )
 
     def finds_ended(self, client, why):
         machine, cap = self._world.scheduler_vm, self._world.options.max_cost

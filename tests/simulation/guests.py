@@ -31,7 +31,7 @@ class Scheduler:
         self.blocked_until = 0
         self.activity = 0
         self._kernel = kernel
-        self._leaving = []
+        self.leaving = []
 
     @property
     def is_running_tasks(self):
@@ -43,7 +43,7 @@ class Scheduler:
             if 0 < worker.busy_until <= now:
                 worker.busy_until, worker.results = 0, worker.results + 1
                 self.activity += 1
-            if self.waiting and not worker.busy_until and name not in self._leaving:
+            if self.waiting and not worker.busy_until and name not in self.leaving:
                 worker.busy_until = now + self.waiting.pop()
                 self.activity += 1
 
@@ -52,8 +52,8 @@ class Scheduler:
             raise TimeoutError
         if operation == "report":
             return {}
-        self._leaving = arguments["leaving"]
-        drains = {name: self._drain(name) for name in sorted(self._leaving)}
+        self.leaving = arguments["leaving"]
+        drains = {name: self._drain(name) for name in sorted(self.leaving)}
         tasks = len(self.waiting) + sum(bool(w.busy_until) for w in self.workers.values())
         demand = [{"resources": {}, "tasks": tasks, "seconds": 60 * tasks}] if tasks else []
         fixed = {"status": "running", "threads": 1, "bytes": 0, "memory_limit": 0}
@@ -62,12 +62,12 @@ class Scheduler:
             | {"running": int(bool(worker.busy_until)), "results": worker.results}
             for name, worker in self.workers.items()
         }
-        rest = {"activity": self.activity, "client_silence": None}
+        rest = {"activity": self.activity, "client_silence": None, "calls": 0}
         return {"workers": workers, "drains": drains, "demand": demand, **rest}
 
     def _drain(self, name):
         worker = self.workers.get(name)
-        staying = [each for other, each in self.workers.items() if other not in self._leaving]
+        staying = [each for other, each in self.workers.items() if other not in self.leaving]
         if worker and worker.results and not staying:
             return "stuck"
         if worker and worker.busy_until:

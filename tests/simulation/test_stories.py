@@ -140,3 +140,20 @@ def test_a_vm_that_joins_while_its_removal_is_on_its_way_is_drained():
     world = play([*booting, ("cut_off", FIRST, 30), ("work", 2, 20), ("wait", 100)], n_workers=1)
     assert sum(worker.results for worker in world.guests.scheduler.workers.values()) == 2
     assert len(world.workers) == 1
+
+
+def test_a_vm_that_no_listing_shows_yet_survives_a_restart_of_the_hub():
+    steps = [("lag_listings", 60), ("scale", FIRST, 1), ("wait", 25), ("restart_hub",), UP]
+    assert names(play(steps)) == ["worker-0"]
+
+
+def test_a_teardown_with_no_hub_sends_no_launch_that_the_hub_never_took():
+    unseen = [("scale", FIRST, 4), ("wait", 0), ("cut_off", FIRST, 70), ("attach",), ("wait", 25)]
+    world = play([*unseen, ("pause", SECOND), ("wait", 50), ("close", FIRST), UP], n_workers=1)
+    assert [machine.state for machine in world.machines] == ["deleting"] * 5
+
+
+def test_resume_works_at_once_in_a_process_that_slept_through_the_pause():
+    steps = [UP, ("attach",), UP, ("sleep", FIRST, 60), ("pause", 0), ("wait", 60.1)]
+    world = play([*steps, ("resume", FIRST), ("wait", 60)], n_workers=1)
+    assert names(world) == ["worker-0"]

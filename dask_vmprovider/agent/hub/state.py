@@ -136,13 +136,13 @@ class Hub:
     def poll(self, message: Poll) -> PollReply:
         """Take a controller's news if it leads, and give it what has changed since its cursor."""
         now = self._clock()
-        if message["is_client"]:
-            self._watchdog.saw_client(now)
         incarnation, seen, read = message["cursor"] or (None, 0, None)
         is_new = incarnation != self._incarnation
         seen, read = (0, None) if is_new else (seen, read)
         with self._polling:
             control = self._lease.visit(message, read, now)
+            if message["is_client"]:
+                self._watchdog.saw_client(now)
             if control["accepted"]:
                 self._obey(message, now)
         with self._lock:

@@ -81,7 +81,7 @@ class Watchdog:
 
     def saw_scheduler(self, overview: Overview, now: float) -> None:
         workers = overview["workers"].values()
-        if any(worker["running"] for worker in workers):
+        if overview["calls"] or any(worker["running"] for worker in workers):
             self.saw_client(now)
             self.saw_work(now)
         if self._activity not in (None, overview["activity"]):

@@ -11,6 +11,7 @@ from typing import Any, Callable, Mapping
 
 from distributed import Scheduler
 
+from ..protocol import Demand, Overview
 from . import insight, security_of
 from .activity import Activity
 from .drain import Drains, claim_of
@@ -54,7 +55,7 @@ async def start(
 
 def _overview(
     scheduler: Scheduler, drains: Drains, activity: Activity, leaving: list[str]
-) -> dict[str, Any]:
+) -> Overview:
     drains.update(set(leaving))
     # An open connection proves nothing when a laptop sleeps. Heartbeats do.
     heartbeats = [
@@ -85,9 +86,9 @@ def _overview(
     }
 
 
-def _demand(scheduler: Scheduler) -> list[dict[str, Any]]:
+def _demand(scheduler: Scheduler) -> list[Demand]:
     """The tasks that could run now, by the resources that they ask for."""
-    demand: dict[tuple[Any, ...], dict[str, Any]] = {}
+    demand: dict[tuple[Any, ...], Demand] = {}
     pools: list[Any] = [scheduler.queued, scheduler.unrunnable]
     pools += [worker.processing for worker in scheduler.workers.values()]
     for pool in filter(None, pools):
