@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
 
@@ -33,6 +33,43 @@ class PriceList(Protocol):
 
     def disk_size(self, offering: Offering, shape: Shape) -> int:
         """The GB of boot disk that a claim is billed for."""
+
+
+@dataclass(frozen=True)
+class Quota:
+    id: str
+    """Unique among the account's quotas, those of other regions too."""
+    name: str
+    """For people, as in "the quota CPUS in us-central1" without its first two words."""
+    limit: float
+    used: float
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """What an account may launch, as far as that could be read."""
+
+    quotas: Sequence[Quota] = ()
+    machine_types: Collection[str] | None = None
+    """The only ones that it may launch, if its plan has such a list."""
+    restriction: str = ""
+    """Sentences that say why it has that list, and how to lift it."""
+    smaller_types: Sequence[str] = ()
+    """General machine types that the default may give way to, best first. Each can run Dask."""
+    smaller_disks: Sequence[int] = ()
+    """The same for the default boot disk, in GB. Each holds the default image."""
+
+
+@runtime_checkable
+class Quotas(Protocol):
+    def allowance(self) -> Allowance:
+        """Leaves out what cannot be read, and never raises for that. Needs no ``prepare``."""
+
+    def quota_use(self, offering: Offering, shape: Shape) -> Mapping[str, float]:
+        """How much of each quota one claim takes, by ``Quota.id``. Calls nothing."""
+
+    def quota_request(self, quota: Quota, wanted: float) -> str:
+        """The shell command that asks the cloud to raise a quota."""
 
 
 @runtime_checkable

@@ -77,6 +77,13 @@ class CapacityError(VMProviderError):
 class QuotaError(VMProviderError):
     """The account may not have more. The message names the quota and its limit."""
 
+    zone_prefix: str | None = None
+    """What the names of the zones that share the quota begin with. None for the one zone."""
+
+
+class AccountHoldError(VMProviderError):
+    """The cloud is checking the account, and launches nothing until it has. It is tried again."""
+
 
 class BudgetError(VMProviderError):
     """More VMs would take the cluster above ``max_hourly_cost``."""

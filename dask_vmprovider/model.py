@@ -202,6 +202,8 @@ class VM:
     """The private address of every host, if there are several."""
     queued: bool = False
     """It is pending in the cloud's queue, neither booting nor billed."""
+    remedy: str = ""
+    """Set if the cloud ended it for a reason that will last, and so is no preemption."""
 
     @property
     def cluster_id(self) -> str:

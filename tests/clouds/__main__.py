@@ -14,7 +14,7 @@ from tests.clouds.faults import Fault
 def parse_arguments(words):
     parser = argparse.ArgumentParser(
         prog="python -m tests.clouds",
-        usage="%(prog)s {ec2,gce} [--fault SPEC]... [--guest KIND] -- COMMAND...",
+        usage="%(prog)s {ec2,gce} [--fault SPEC]... [--guest KIND] [--account KIND] -- COMMAND...",
         description=__doc__,
     )
     parser.add_argument("cloud", choices=KINDS)
@@ -22,6 +22,7 @@ def parse_arguments(words):
         "--fault", action="append", default=[], type=Fault.parse, help=Fault.parse.__doc__
     )
     parser.add_argument("--guest", choices=guests.KINDS, default="process")
+    parser.add_argument("--account", choices=("roomy", "new"), default="roomy")
     split = words.index("--") if "--" in words else len(words)
     arguments = parser.parse_args(words[:split])
     arguments.command = words[split + 1 :]
@@ -40,7 +41,9 @@ def main():
         environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + environ["PATH"]
         os.environ.clear()
         os.environ.update(environ)
-        with make_cloud(arguments.cloud, guests=arguments.guest) as cloud:
+        with make_cloud(
+            arguments.cloud, guests=arguments.guest, account=arguments.account
+        ) as cloud:
             cloud.faults += arguments.fault
             process = subprocess.Popen(arguments.command, env={**os.environ, **cloud.environ()})
             # Ctrl-C is for the command, which needs the cloud to clean up.

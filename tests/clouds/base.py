@@ -58,7 +58,11 @@ class Cloud:
     verbs = {}  # noqa: RUF012
     """launch, list or delete, by operation."""
 
-    def __init__(self, guests="process", latency=0.0, boot_seconds=0.0, rate_limits=False):
+    def __init__(
+        self, guests="process", latency=0.0, boot_seconds=0.0, rate_limits=False, account="roomy"
+    ):
+        self.account = account
+        """Roomy, or new: with the quotas and restrictions that a new account has."""
         self.host = make_host(guests)
         self.latency = latency
         self.boot_seconds = boot_seconds
