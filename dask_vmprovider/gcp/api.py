@@ -70,7 +70,7 @@ def schemas() -> Json:
 
 
 class Api:
-    """Thread-safe. Raises only our errors. Every way to send retries, but for `send`."""
+    """Thread-safe. Raises only our errors. All but `send` and `send_batch` retry."""
 
     def __init__(self, login: Login) -> None:
         self.project = login.project
@@ -131,7 +131,7 @@ class Api:
         def send_pending() -> None:
             for start in range(0, len(pending), BATCH_SIZE):
                 chunk = pending[start : start + BATCH_SIZE]
-                results.update(self._send_batch({index: requests[index] for index in chunk}))
+                results.update(self.send_batch({index: requests[index] for index in chunk}))
             # What a busy resource means is for the caller to find out.
             pending[:] = [index for index in pending if type(results[index]) is TransientError]
             if pending:
@@ -211,7 +211,10 @@ class Api:
                 raise
         return reply
 
-    def _send_batch(self, requests: Mapping[int, Any]) -> dict[int, Json | VMProviderError]:
+    def send_batch(
+        self, requests: Mapping[int, Any], seconds: float = CALL_SECONDS
+    ) -> dict[int, Json | VMProviderError]:
+        """Try once."""
         from googleapiclient.http import BatchHttpRequest
 
         results: dict[int, Json | VMProviderError] = {}
@@ -225,7 +228,7 @@ class Api:
         for index, request in requests.items():
             batch.add(request, request_id=str(index))
         try:
-            self.send(batch)
+            self.send(batch, seconds)
         except VMProviderError as error:
             return dict.fromkeys(requests, error)
         return results

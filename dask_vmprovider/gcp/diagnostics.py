@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from urllib.parse import quote
 
 from dask_vmprovider.abilities import Finding
@@ -13,12 +14,12 @@ from dask_vmprovider.errors import (
     VMProviderError,
 )
 from dask_vmprovider.firewall import NAME_PREFIX
-from dask_vmprovider.gcp import families, gpus, iam, names
+from dask_vmprovider.gcp import families, gpus, iam, names, quotas
 from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY
 from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.prices import COMPUTE_ENGINE
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
-from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, WORKER, Offering
+from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, WORKER, Offering, Shape
 
 IAP_RANGE = "35.235.240.0/20"
 
@@ -67,8 +68,8 @@ def _network(project: Project) -> str:
     return f"Subnet: {', '.join(project.subnet(region).path for region in regions)}."
 
 
-def _planned(project: Project) -> list[tuple[Offering, int, bool]]:
-    """For each role, a machine that it could get, how many, and whether they are spot."""
+def _planned(project: Project) -> list[tuple[Offering, int, Shape]]:
+    """For each role, a machine that it could get, how many, and its shape."""
     options, planned = project.options, []
     for role, count in ((SCHEDULER, 1), (WORKER, max(options.n_workers, 1))):
         shape = options.shape(role)
@@ -87,7 +88,7 @@ def _planned(project: Project) -> list[tuple[Offering, int, bool]]:
                 f"No machine in these zones fits the {role}.", "Ask for less, or change zone."
             )
         smallest = min(found, key=lambda each: (each.gpus, each.cpus, each.memory))
-        planned.append((smallest, count, shape.spot_policy != "on-demand"))
+        planned.append((replace(smallest, spot=shape.spot_policy != "on-demand"), count, shape))
     return planned
 
 
@@ -96,36 +97,27 @@ def _machines(project: Project) -> str:
 
 
 def _quota(project: Project) -> str:
-    planned = [each for each in _planned(project) if not tpu_catalog.is_slice(each[0].machine_type)]
-    region = names.region_of(planned[0][0].zone)
-    reply = project.api.call("regions.get", region=region, fields="quotas")
-    quotas = {each["metric"]: each for each in reply.get("quotas", ())}
-    if not quotas:
-        return f"Unknown: Compute Engine does not report the quotas of {region} just now."
-    needs: dict[str, int] = {}
-    for offering, count, spot in planned:
-        family = families.family(offering.machine_type)
-        cpus = f"{family.upper()}_CPUS"
-        if family in ("e2", "n1") and not quotas.get(cpus, {}).get("limit"):
-            cpus = "CPUS"
-        cards = f"NVIDIA_{gpus.model(offering.gpu_type).upper().replace('-', '_')}_GPUS"
-        # Spot VMs use the ordinary quota unless the project has been given one for them.
-        if spot and quotas.get("PREEMPTIBLE_CPUS", {}).get("limit"):
-            cpus = "PREEMPTIBLE_CPUS"
-        if spot and quotas.get(f"PREEMPTIBLE_{cards}", {}).get("limit"):
-            cards = f"PREEMPTIBLE_{cards}"
-        each_vm = {cpus: offering.cpus, cards: offering.gpus, "INSTANCES": 1}
-        for metric, amount in {**each_vm, "IN_USE_ADDRESSES": project.options.public_ip}.items():
-            needs[metric] = needs.get(metric, 0) + amount * count
-    free = {m: quotas[m].get("limit", 0) - quotas[m].get("usage", 0) for m in needs if m in quotas}
-    if short := [
-        f"{m} has {n:g} free of {needs[m]} needed" for m, n in free.items() if n < needs[m]
-    ]:
+    known = {quota.id: quota for quota in project.quotas.read()}
+    needs: dict[str, float] = {}
+    unknown = []
+    for offering, count, shape in _planned(project):
+        if tpu_catalog.is_slice(offering.machine_type) or families.has_tpus(offering.machine_type):
+            unknown.append("TPUs")
+        for key, amount in project.quota_use(offering, shape).items():
+            needs[key] = needs.get(key, 0) + amount * count
+    unknown += [quotas.name_of(key) for key in needs if key not in known]
+    unchecked = f" Not checked, as Google did not report them: {', '.join(unknown)}."
+    unchecked *= bool(unknown)
+    free = {known[key]: known[key].limit - known[key].used for key in needs if key in known}
+    if short := [quota for quota, amount in free.items() if amount < needs[quota.id]]:
+        lacks = (f"{each.name} has {free[each]:g} free of {needs[each.id]:g}" for each in short)
+        asks = (quotas.request_command(project.id, q, q.used + needs[q.id]) for q in short)
         raise QuotaError(
-            f"In {region}, {', and '.join(short)}.",
-            f"Ask for more at https://console.cloud.google.com/iam-admin/quotas?project={project.id}.",
+            f"{' needed, and '.join(lacks)} needed.{unchecked}",
+            "\n".join(["Use fewer or smaller VMs, or ask for more:", *asks]),
         )
-    return f"Free in {region}: {', '.join(f'{n:g} {metric}' for metric, n in free.items())}."
+    listed = ", ".join(f"{amount:.0f} {quota.name}" for quota, amount in free.items())
+    return f"Free: {listed or 'unknown'}.{unchecked}"
 
 
 def _prices(project: Project) -> str:

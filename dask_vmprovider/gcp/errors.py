@@ -205,7 +205,17 @@ def _translate(codes: list[str], status: int, message: str, project: str) -> VMP
     row = next(fitting, _OTHERWISE)
     said = f"{codes[0] if codes else f'HTTP {status}'}: {' '.join(message.split()).rstrip('.')}"
     cause = row.cause.format(project=project)
-    return row.error(f"{cause} ({said}).", row.remedy.format(project=project))
+    error = row.error(f"{cause} ({said}).", row.remedy.format(project=project))
+    if isinstance(error, errors.QuotaError):
+        error.zone_prefix = _zones_sharing(message)
+    return error
+
+
+def _zones_sharing(message: str) -> str | None:
+    """From "Limit: 8.0 in region us-east1.", "Limit: 12.0 globally." or a full subnet's path."""
+    if region := re.search(r"(?:in region |/regions/)([a-z]+-[a-z]+\d+)", message):
+        return f"{region[1]}-"
+    return "" if re.search(r"\bglobally\b|_ALL_REGIONS", message) else None
 
 
 def from_reply(status: int, content: bytes, project: str) -> VMProviderError:

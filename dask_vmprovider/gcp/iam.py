@@ -45,6 +45,7 @@ CALLS: dict[str, dict[str, tuple[str, ...]]] = {
         "cloudresourcemanager:projects.testIamPermissions": (),
         "iam:projects.serviceAccounts.testIamPermissions": (),
     },
+    "checking global quotas": {"projects.get": ("compute.projects.get",)},
     "firewall rules": {
         "firewalls.delete": ("compute.firewalls.delete", "compute.globalOperations.get"),
         "firewalls.insert": ("compute.firewalls.create", "compute.networks.updatePolicy"),

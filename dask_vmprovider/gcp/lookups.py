@@ -6,17 +6,18 @@ import dataclasses
 import functools
 
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.gcp import names, overrides
+from dask_vmprovider.gcp import families, names, overrides
 from dask_vmprovider.gcp.api import Api, schemas
 from dask_vmprovider.gcp.auth import Login
 from dask_vmprovider.gcp.catalog import Catalog, places
 from dask_vmprovider.gcp.compute import Deletions, Inventory
 from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.firewall import Rules
-from dask_vmprovider.gcp.images import Images
+from dask_vmprovider.gcp.images import DEFAULT_DISK_GB, Images
 from dask_vmprovider.gcp.network import Subnet, find_subnet
 from dask_vmprovider.gcp.options import GCPOptions, check_shape, objection
 from dask_vmprovider.gcp.prices import Prices
+from dask_vmprovider.gcp.quotas import ProjectQuotas
 from dask_vmprovider.gcp.template import Template
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.gcp.tpu.compute import Slices
@@ -35,6 +36,7 @@ class Project:
         self.catalog = Catalog(self.api, self.places)
         self.images = Images(self.api)
         self.prices = Prices(self.api)
+        self.quotas = ProjectQuotas(self.api, self.places)
         self.rules = Rules(self.api, self.host, options.extra_ports)
         self.inventory = Inventory(self.api)
         self.deletions = Deletions(self.api, self.inventory)
@@ -68,6 +70,14 @@ class Project:
             if each.architecture == typical.architecture or "source_image" not in shape.extras
         ]
         return self._placed(found, shape)
+
+    def quota_use(self, offering: Offering, shape: Shape) -> dict[str, float]:
+        if tpu_catalog.is_slice(offering.machine_type):
+            return {}  # the TPU API has quotas of its own, which it does not report
+        shape = self.template.shape(shape)
+        disk = shape.extras.get("disk_type") or families.billed_disk_type(offering.machine_type)
+        size = shape.disk_size or DEFAULT_DISK_GB
+        return self.quotas.use(offering, disk, size, self.options.public_ip)
 
     def _find_subnet(self, region: str) -> Subnet:
         return find_subnet(self.api, self.options, region)

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dask_vmprovider.abilities import Finding
+from dask_vmprovider.abilities import Allowance, Finding, Quota
 from dask_vmprovider.errors import ConfigurationError, PermissionDeniedError, VMProviderError
 from dask_vmprovider.firewall import Firewall
-from dask_vmprovider.gcp import compute, diagnostics, families, iam, leftovers, names
+from dask_vmprovider.gcp import compute, diagnostics, families, iam, leftovers, names, quotas
 from dask_vmprovider.gcp.auth import log_in, log_in_as_vm
 from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY, network_tags
 from dask_vmprovider.gcp.launch import launch
@@ -200,6 +200,23 @@ class GCPProvider:
             return 0  # the chips' price covers the hosts' disks
         project = self._project
         return project.images.boot_disk(offering, project.template.shape(shape)).gigabytes
+
+    def allowance(self) -> Allowance:
+        try:
+            found = self._project.quotas.read()
+        except VMProviderError as error:
+            logger.debug("The quotas could not be read: %s", error)
+            return Allowance()
+        if self.options.instance_template:  # what looks like a default may be the template's
+            return Allowance(found)
+        family = "n2" if self.options.on_host_maintenance == "TERMINATE" else "e2"
+        return Allowance(found, smaller_types=(f"{family}-standard-2",), smaller_disks=(30,))
+
+    def quota_use(self, offering: Offering, shape: Shape) -> Mapping[str, float]:
+        return self._project.quota_use(offering, shape)
+
+    def quota_request(self, quota: Quota, wanted: float) -> str:
+        return quotas.request_command(self._project.id, quota, wanted)
 
     def stop(self, vms: Sequence[VM]) -> None:
         compute.stop(self._project.api, vms)

@@ -41,12 +41,27 @@ def test_each_fault_is_found_with_its_fix(gce):
     found = failures(worker_machine_type="n1-standard-4", worker_gpu=1, n_workers=2, max_cost=5)
     assert "lack compute.firewalls.create, compute.instances.setTags." in found["permissions"]
     assert "networks create default" in found["network"]
-    assert re.search("CPUS has 8 free of 12.*T4_GPUS has 0 free of 2", found["quota"])
+    assert re.search(
+        "CPUS in us-central1 has 8 free of 12.*T4_GPUS in .* has 0 free of 2", found["quota"]
+    )
     assert "services enable cloudbilling" in found["prices"]
     gce.disabled_apis = {"tpu"}
     assert "enable tpu" in failures(tpu_type="v2-8", service_account="default")["machines"]
     gce.disabled_apis = {"compute"}
     assert list(failures()) == ["Compute Engine API"]
+
+
+def test_global_and_disk_quotas_are_checked_and_unknown_ones_named(start_cloud):
+    cloud = start_cloud("gce", guests="none", account="new")
+    found = failures(n_workers=5)["quota"]
+    assert "CPUS_ALL_REGIONS has 12 free of 24" in found
+    assert "SSD_TOTAL_GB in us-central1 has 250 free of 300" in found
+    assert "--quota-id CPUS-ALL-REGIONS-per-project --preferred-value 24" in found
+    cloud.denied = {"compute.projects.get"}
+    findings = Driver(machine_type="n4-standard-2").provider.diagnose()
+    (quota,) = (each for each in findings if each.check == "quota")
+    assert quota.passed
+    assert re.search("Not checked.*N4_CPUS in us-central1, CPUS_ALL_REGIONS", quota.detail)
 
 
 def test_missing_credentials_are_a_finding():

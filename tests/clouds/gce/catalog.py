@@ -185,11 +185,9 @@ class Catalog:
 
     def _get_region(self, query):
         base, region = f"{LINK}projects/{query['project']}", query["region"]
-        quotas = {"CPUS": (min(self.cloud.cpu_quota, 1e6), self.cloud.instances.cpus_in(region))}
-        quotas |= {metric: (limit, 0) for metric, limit in self.cloud.quotas.items()}
         return {
             "kind": "compute#region",
-            "quotas": [{"metric": m, "limit": n, "usage": used} for m, (n, used) in quotas.items()],
+            "quotas": self.cloud.quota_checks.report(region),
             "name": region,
             "status": "UP",
             "zones": [f"{base}/zones/{zone}" for zone in self.zones if region_of(zone) == region],

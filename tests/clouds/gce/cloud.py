@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from tests.clouds.base import OFFLINE, Call, Cloud
 from tests.clouds.faults import REFUSALS
-from tests.clouds.gce import batch, discovery, errors, iam
+from tests.clouds.gce import batch, discovery, errors, iam, quotas
 from tests.clouds.gce.auth import TOKEN_PATH, Auth
 from tests.clouds.gce.billing import Billing
 from tests.clouds.gce.catalog import Catalog
@@ -51,8 +51,8 @@ class GCE(Cloud):
         self.stop_seconds = 0.1
         self.disabled_apis = set()
         """Such as "tpu" or "cloudbilling"."""
-        self.quotas = {}
-        """What a region reports besides ``cpu_quota``, by metric."""
+        self.quotas = quotas.limits(self.account)
+        """By metric, the project's limits and each region's. ``cpu_quota`` is that of CPUS."""
         self.wait_seconds = 120
         """After how long ``operations.wait`` returns an unfinished operation."""
         self.page_size = 500
@@ -78,7 +78,8 @@ class GCE(Cloud):
         self.iam = iam.Iam(self)
         self.billing = Billing(self)
         self.tpus = Tpus(self)
-        parts = [self.operations, self.catalog, self.networks, self.instances]
+        self.quota_checks = quotas.Quotas(self)
+        parts = [self.quota_checks, self.operations, self.catalog, self.networks, self.instances]
         parts += [self.iam, self.billing, self.tpus, Power(self)]
         self.handlers = {name: each for part in parts for name, each in part.handlers.items()}
         self._recent = collections.defaultdict(collections.deque)

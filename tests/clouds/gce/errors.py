@@ -129,16 +129,18 @@ def stockout(project, zone):
     )
 
 
-def over_quota(limit, region):
+def over_quota(limit, region, metric="CPUS"):
+    """With no region, a global one."""
+    where = f"in region {region}" if region else "globally"
     return failure(
         403,
         "QUOTA_EXCEEDED",
-        f"Quota 'CPUS' exceeded.  Limit: {limit:.1f} in region {region}.",
+        f"Quota '{metric}' exceeded.  Limit: {limit:.1f} {where}.",
         quotaInfo={
-            "metricName": "compute.googleapis.com/cpus",
-            "limitName": "CPUS-per-project-region",
+            "metricName": f"compute.googleapis.com/{metric.lower()}",
+            "limitName": f"{metric.replace('_', '-')}-per-project{'-region' * bool(region)}",
             "limit": limit,
-            "dimensions": {"region": region},
+            "dimensions": {"region": region} if region else {"global": "global"},
         },
     )
 

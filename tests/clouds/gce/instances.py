@@ -55,11 +55,6 @@ class Instances:
                 lambda: [self.terminate(each) for each, stops in runs if len(each.stops) == stops],
             )
 
-    def cpus_in(self, region):
-        running = (vm for vm in self.by_path.values() if vm.state == "running")
-        here = (vm for vm in running if region_of(vm.zone) == region)
-        return sum(vm.properties.machine_type["guestCpus"] for vm in here)
-
     def _is_known(self, instance):
         lagging = time.time() < instance.created + self.cloud.listing_lag
         return instance.state != "deleted" and not lagging
@@ -199,15 +194,16 @@ class Instances:
         if cloud.launch_failures:
             return dict.fromkeys(names, errors.failure(*cloud.launch_failures.pop(0)))
         fault = cloud.take_fault(LAUNCH, query.operation, "launch")
-        used = self.cpus_in(region)
-        quota = used if fault == "quota" else cloud.cpu_quota
+        allowed, over_quota = cloud.quota_checks.room_for(wanted, region)
+        if fault == "quota":
+            allowed, over_quota = 0, errors.over_quota(0, region)
         room = cloud.room_for(zone, wanted.machine_type["name"], wanted.spot)
         failures = {}
         # Which VMs of a batch are made is anyone's guess.
         for number, name in enumerate(sorted(names, key=lambda name: zlib.crc32(name.encode()))):
             count = number + 1 - len(failures)
-            if used + count * wanted.machine_type["guestCpus"] > quota:
-                failures[name] = errors.over_quota(quota, region)
+            if count > allowed:
+                failures[name] = over_quota
             elif fault == "stockout" or count > room:
                 failures[name] = errors.stockout(query["project"], zone)
             elif fault == "dies-at-birth" and not number:
