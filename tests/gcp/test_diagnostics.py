@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from dask_vmprovider import errors, gcp
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.gcp import iam
 from dask_vmprovider.session import teardown
 from tests.gcp.conftest import Driver, eventually
@@ -107,6 +108,6 @@ def test_a_cluster_lives_on_the_documented_role_alone(gce):
     gce.iam.role |= role["pause"]
     driver.provider.stop(vms)
     driver.provider.start(vms)
-    teardown.sweep(driver.provider, driver.cluster.id, vms, timeout=10)
+    teardown.sweep(driver.provider, driver.cluster.id, vms, Deadline(10))
     eventually(lambda: gce.vms == gce.other_left() == [])
     assert gce.iam.used - gce.iam.role == set()

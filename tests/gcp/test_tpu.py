@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from dask_vmprovider import errors
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.agent import clouds
 from dask_vmprovider.gcp.tpu.release import release
 from dask_vmprovider.model import SCHEDULER, VMState
@@ -118,7 +119,7 @@ def test_a_teardown_finds_slices_that_another_process_added(gce, tpu):
     second.cluster = first.cluster
     known = first.launch(group=SCHEDULER)
     second.launch()
-    teardown.sweep(first.provider, first.cluster.id, known, timeout=10)
+    teardown.sweep(first.provider, first.cluster.id, known, Deadline(10))
     assert gce.vms == []
 
 
@@ -127,7 +128,7 @@ def test_a_project_with_the_api_off_is_asked_once(gce):
     driver = Driver()
     known = driver.launch(group=SCHEDULER)
     assert (len(driver.list()), tpu_calls(gce)) == (1, 0)
-    teardown.sweep(driver.provider, driver.cluster.id, known, timeout=10)
+    teardown.sweep(driver.provider, driver.cluster.id, known, Deadline(10))
     reaper.reap(driver.provider, dry_run=False, firewalls=True)
     assert (gce.vms, tpu_calls(gce)) == ([], 1)
 
