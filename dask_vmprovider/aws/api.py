@@ -226,6 +226,8 @@ class Api:
                 region = self.region
                 if service == "pricing":
                     region = _PRICING_REGIONS.get(region[:2], FALLBACK_REGION)
+                elif service == "freetier":
+                    region = FALLBACK_REGION
                 try:
                     self._clients[service] = self._open().client(service, region, config=config)
                 except ValueError as error:

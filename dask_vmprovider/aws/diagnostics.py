@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import logging
-import re
+import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
@@ -14,6 +14,7 @@ from dask_vmprovider.aws.iam import PermissionCheck, sample_request
 from dask_vmprovider.aws.lookups import Lookups, firewall_of
 from dask_vmprovider.aws.names import partition
 from dask_vmprovider.aws.options import EC2Options
+from dask_vmprovider.aws.quotas import AccountQuotas
 from dask_vmprovider.errors import (
     ConfigurationError,
     MachineTypeError,
@@ -102,22 +103,32 @@ class Diagnostics:
         return f"{tried} a dry run. Terminating and IAM cannot be tried without a cluster."
 
     def _quota(self) -> str:
-        scheduler, worker = self._chosen
-        spot = self._options.spot_policy == "spot"
-        limit = vcpu_limit(self._api, worker.machine_type, spot)
-        if limit is None:
-            return "Unknown: Service Quotas does not give it to these credentials."
-        needed = worker.cpus * max(self._options.n_workers, 1)
-        shared = codes_of(scheduler.machine_type) == codes_of(worker.machine_type)
-        if shared and not spot:
-            needed += scheduler.cpus
-        said = (
-            f"The limit is {limit} {'spot' if spot else 'on-demand'} vCPUs for machines like "
-            f"{worker.machine_type}, and this cluster needs {needed}."
-        )
-        if limit < needed:
-            raise QuotaError(said, "Ask for more under Service Quotas in the AWS console.")
-        return said
+        options, quotas = self._options, AccountQuotas(self._api)
+        shapes = options.shape(SCHEDULER), options.worker_group().shape
+        allowance = quotas.allowance(shapes)
+        counts = 1, max(options.n_workers, 1)
+        needs: Counter[str] = Counter()
+        for offering, shape, count in zip(self._chosen, shapes, counts, strict=True):
+            bought = dataclasses.replace(offering, spot=shape.spot_policy == "spot")
+            needs.update({key: int(n) * count for key, n in quotas.use(bought, shape).items()})
+        known = [each for each in allowance.quotas if each.id in needs]
+        said = [
+            f"The limit is {each.limit:.0f} {each.name}, of which {each.used:.0f} are in use, and "
+            f"this cluster needs {needs[each.id]}."
+            for each in known
+        ]
+        fixes = [
+            f"Ask for more with `{quotas.request(each, each.used + needs[each.id])}`."
+            for each in known
+            if each.used + needs[each.id] > each.limit
+        ]
+        allowed = allowance.machine_types
+        if allowed is not None and any(each.machine_type not in allowed for each in self._chosen):
+            said.append(allowance.restriction)
+            fixes.append("Choose an instance_type that the plan allows.")
+        if fixes:
+            raise QuotaError(" ".join(said), " ".join(fixes))
+        return " ".join(said) or "Unknown: Service Quotas does not give it to these credentials."
 
 
 def _finding(check: str, step: Callable[[], str]) -> Finding:
@@ -183,37 +194,3 @@ def firewall_hint(options: EC2Options) -> str:
         else "the subnet has a route to an internet gateway"
     )
     return f"{rules} Check also that {route}, and that no network ACL blocks those ports."
-
-
-logger = logging.getLogger(__name__)
-
-# By the letters that a family's name starts with: the on-demand quota's code, then spot's.
-_CODES = {
-    "a c d h i im is m r t z": ("L-1216C47A", "L-34B43A08"),
-    "g gr vt": ("L-DB2E81BA", "L-3819A6DF"),
-    "p": ("L-417A185B", "L-7212CCBC"),
-    "x": ("L-7295265B", "L-E3A00192"),
-    "f": ("L-74FC7D96", "L-88CF9481"),
-    "inf": ("L-1945791B", "L-B5D1601B"),
-    "trn": ("L-2C3B7624", "L-6B0D517C"),
-    "dl": ("L-6E869C2A", "L-85EED4F7"),
-}
-
-
-def codes_of(machine_type: str) -> tuple[str, str] | None:
-    letters = re.split(r"[^a-z]", machine_type)[0]
-    return next((each for families, each in _CODES.items() if letters in families.split()), None)
-
-
-def vcpu_limit(api: Api, machine_type: str, spot: bool) -> int | None:
-    """The limit for this type's families in the region, or None if it cannot be read."""
-    codes = codes_of(machine_type)
-    if codes is None:
-        return None
-    which = {"ServiceCode": "ec2", "QuotaCode": codes[spot]}
-    try:
-        value = api.attempt("get_service_quota", which, "service-quotas")["Quota"].get("Value")
-    except VMProviderError as error:
-        logger.debug("The quota for %s is unknown: %s", machine_type, error)
-        return None
-    return None if value is None else int(value)

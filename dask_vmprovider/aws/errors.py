@@ -46,7 +46,13 @@ _TABLE: tuple[tuple[str, type[VMProviderError], str, str], ...] = (
         "enabled the region.",
     ),
     (
-        "OptInRequired PendingVerification Blocked",
+        "PendingVerification",
+        errors.AccountHoldError,
+        "AWS is checking this account, and holds its launches in {region} until it has",
+        "That usually takes minutes and at most 4 hours, and AWS sends an email when it is done.",
+    ),
+    (
+        "OptInRequired Blocked",
         errors.APIDisabledError,
         "This account has yet to be enabled for EC2 in {region}, or for the image",
         "Finish the sign-up or the subscription in the AWS console, or choose another region.",
@@ -231,4 +237,7 @@ def _refusal(
         "login": login_hint(profile),
         "permission": named[1] if named else f"{prefix}:{operation}",
     }
-    return kind(f"{cause.format(**facts)} (AWS said {said}).", remedy.format(**facts))
+    ours = kind(f"{cause.format(**facts)} (AWS said {said}).", remedy.format(**facts))
+    if isinstance(ours, errors.QuotaError):
+        ours.zone_prefix = region
+    return ours

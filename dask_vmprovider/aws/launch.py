@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from dask_vmprovider.aws import compute, diagnostics
+from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import CONSISTENCY_SECONDS, Api, Description, attempts
 from dask_vmprovider.aws.errors import code_of
 from dask_vmprovider.aws.firewall import NOT_FOUND
 from dask_vmprovider.aws.lookups import Lookups
 from dask_vmprovider.aws.options import EC2Options
-from dask_vmprovider.errors import CapacityError, QuotaError, TransientError, VMProviderError
+from dask_vmprovider.aws.quotas import UPGRADE, AccountQuotas, quota_code
+from dask_vmprovider.errors import (
+    CapacityError,
+    MachineTypeError,
+    QuotaError,
+    TransientError,
+    VMProviderError,
+)
 from dask_vmprovider.model import LaunchRequest
 from dask_vmprovider.provider import Launched
 from dask_vmprovider.retry import retrying
@@ -24,6 +31,7 @@ class Launcher:
         self._api = api
         self._options = options
         self._lookups = lookups
+        self._quotas = AccountQuotas(api)
 
     def launch(self, request: LaunchRequest) -> Launched:
         labels = {**request.labels, compute.FIRST_TAG: str(request.first)}
@@ -72,10 +80,9 @@ class Launcher:
         except QuotaError as error:
             if code_of(error) == "MaxSpotInstanceCountExceeded":
                 # Unlike the on-demand one, this reply does not give the limit.
-                limit = diagnostics.vcpu_limit(self._api, request.offering.machine_type, spot=True)
+                limit = self._quotas.limit(quota_code(request.offering.machine_type, spot=True))
                 if limit is not None:
-                    cause = f"{error.cause} Its limit is {limit} vCPUs."
-                    raise QuotaError(cause, error.remedy) from error.__cause__
+                    error.cause += f" Its limit is {limit} vCPUs."
             raise
         except (CapacityError, TransientError):
             raise
@@ -88,6 +95,12 @@ class Launcher:
                     f"A launch went unanswered, so its VMs may exist. Then: {error.cause}",
                     error.remedy,
                 ) from error
+            free_plan = isinstance(error, MachineTypeError) and "Free Tier" in error.cause
+            if free_plan and (eligible := self._quotas.free_plan_types()):
+                error.remedy = (
+                    f"Choose an instance_type from {', '.join(eligible)}, or move to the paid "
+                    f"plan with {UPGRADE}."
+                )
             raise
 
     def _launched_earlier(self, request: LaunchRequest) -> list[Description]:

@@ -6,7 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-from dask_vmprovider.abilities import Finding
+from dask_vmprovider.abilities import Allowance, Finding, Quota
 from dask_vmprovider.aws import auth, compute, diagnostics, iam
 from dask_vmprovider.aws.api import Api
 from dask_vmprovider.aws.catalog import Catalog
@@ -16,6 +16,7 @@ from dask_vmprovider.aws.leftovers import Leftovers
 from dask_vmprovider.aws.lookups import Lookups
 from dask_vmprovider.aws.options import EC2Options, check_spot_price
 from dask_vmprovider.aws.prices import Prices
+from dask_vmprovider.aws.quotas import SMALLER_TYPES, AccountQuotas
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import (
     SCHEDULER,
@@ -42,11 +43,12 @@ class EC2Provider:
         self.options = options
         self._api = api = Api(options)
         expected = options.machine_types(SCHEDULER) + options.machine_types(WORKER)
-        self._catalog = Catalog(api, expected)
+        self._catalog = Catalog(api, expected + SMALLER_TYPES)
         self._lookups = lookups = Lookups(api, options)
         self._launcher = Launcher(api, options, lookups)
         self._leftovers = Leftovers(api, lookups.groups, lookups.roles)
         self._prices = Prices(api)
+        self._quotas = AccountQuotas(api)
 
     def site(self) -> Site:
         retrying(self._api.keys)
@@ -146,6 +148,15 @@ class EC2Provider:
             return int(self._lookups.boot_disk(offering, shape)["VolumeSize"])
         except VMProviderError:  # prepare or launch will say why
             return shape.disk_size or DEFAULT_DISK_GB
+
+    def allowance(self) -> Allowance:
+        return self._quotas.allowance([self.options.shape(SCHEDULER), self.options.shape(WORKER)])
+
+    def quota_use(self, offering: Offering, shape: Shape) -> Mapping[str, float]:
+        return self._quotas.use(offering, shape)
+
+    def quota_request(self, quota: Quota, wanted: float) -> str:
+        return self._quotas.request(quota, wanted)
 
     def stop(self, vms: Sequence[VM]) -> None:
         compute.stop(self._api, vms)

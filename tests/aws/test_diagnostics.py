@@ -81,7 +81,7 @@ def called():
     session = botocore.session.get_session()
     return {
         f"{service.replace('-', '')}:{operation}"
-        for service in ("ec2", "iam", "pricing", "service-quotas")
+        for service in ("ec2", "freetier", "iam", "pricing", "service-quotas")
         for operation in session.get_service_model(service).operation_names
         if xform_name(operation) in texts
     }
@@ -98,6 +98,8 @@ def test_the_documented_policy_is_exactly_what_the_code_calls(called):
 
 
 def test_the_controllers_role_has_all_but_what_the_client_makes(called):
-    clients = {each for each in called if re.search("^iam:|SecurityGroup(Ingress)?$", each)}
+    clients = {
+        each for each in called if re.search("^iam:|^freetier:|SecurityGroup(Ingress)?$", each)
+    }
     granted = actions(iam.controller_policy("us-east-2", "ab12", "role", raw=False))
     assert granted - IMPLIED == called - clients

@@ -42,6 +42,6 @@ def test_spot_vms_cannot_stop_and_a_restart_can_meet_a_quota(cloud):
     assert {machine.state for machine in cloud.vms} == {"running"}
 
     driver.provider.stop(usual)
-    cloud.cpu_quota = 4
-    with pytest.raises(errors.QuotaError, match="limit of 4"):
+    cloud.cpu_quota = 3
+    with pytest.raises(errors.QuotaError, match="limit of 3"):
         driver.provider.start(usual)

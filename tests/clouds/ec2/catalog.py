@@ -111,6 +111,7 @@ class Catalog:
             raise invalid("At most 100 instance types may be named")
         paths = {
             "instance-type": "InstanceType",
+            "free-tier-eligible": "FreeTierEligible",
             "current-generation": "CurrentGeneration",
             "processor-info.supported-architecture": "ProcessorInfo.SupportedArchitectures",
             "vcpu-info.default-vcpus": "VCpuInfo.DefaultVCpus",

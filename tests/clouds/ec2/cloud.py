@@ -11,6 +11,7 @@ from tests.clouds.ec2.catalog import Catalog
 from tests.clouds.ec2.compute import Compute
 from tests.clouds.ec2.door import Door, denial, form, service_of, throttled
 from tests.clouds.ec2.iam import Iam
+from tests.clouds.ec2.limits import NEW_ACCOUNT, Limits
 from tests.clouds.ec2.metadata import Metadata
 from tests.clouds.ec2.network import Network
 from tests.clouds.ec2.pricing import PRICES, Pricing
@@ -41,7 +42,17 @@ class EC2Cloud(Cloud):
         super().__init__(**settings)
         self.region = region
         self.zones = [region + letter for letter in "abc"]
+        new = self.account == "new"
         self.account = str(random.SystemRandom().randrange(10**11, 10**12))
+        """From here on the account's number, as AWS uses the word."""
+        self.quotas = dict(NEW_ACCOUNT) if new else {}
+        """vCPUs, by class and market, such as ("g", "spot"). Each other has ``cpu_quota``."""
+        self.part_fills_at_quota = not new
+        """Whether a batch that passes a quota is cut short or refused whole. AWS does not say."""
+        self.free_plan = new
+        self.hold_seconds = 3.0 if new else 0.0
+        """Whenever this is set, launches are held for so long, counted from the next one."""
+        self.limits = Limits(self)
         self.pending_seconds = 0.05
         """For how long a new instance is pending, and shows no public address."""
         self.stopping_seconds = 0.1

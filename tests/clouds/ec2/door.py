@@ -37,9 +37,10 @@ class Door:
             with cloud.lock:
                 result = _part([cloud.iam], action)(form(request))
             return wire.write_iam(action, result)
-        if service in ("pricing", "servicequotas"):
+        if service in ("freetier", "pricing", "servicequotas"):
             region = identity.signed(request)["region"]
-            return Response.json(_part([cloud.pricing], action)(json.loads(request.body), region))
+            answer = _part([cloud.pricing, cloud.limits], action)
+            return Response.json(answer(json.loads(request.body), region))
         return self._forward(service, request, request.headers)
 
     def _authorize(self, caller, needs, service):

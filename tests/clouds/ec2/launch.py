@@ -7,6 +7,7 @@ import re
 
 from tests.clouds import faults
 from tests.clouds.ec2.catalog import TYPES
+from tests.clouds.ec2.limits import cpus, pool_of
 from tests.clouds.ec2.listing import specified_tags
 from tests.clouds.ec2.records import Instance, SpotRequest, Volume
 from tests.clouds.ec2.wire import Refusal, conflict, dry_run, invalid, new_id, require
@@ -52,9 +53,11 @@ def run_instances(cloud, arguments):
     }
     if arguments.get("DryRun"):
         raise dry_run()
+    cloud.limits.check_plan(machine_type)
+    cloud.limits.check_hold()
     cloud.spend("RunInstances/instances", most)
     fault = cloud.take_fault(faults.LAUNCH, "RunInstances", "launch")
-    count = min(most, _room(cloud, subnet, machine_type, spot, least, fault))
+    count = min(most, _room(cloud, subnet, machine_type, spot, least, most, fault))
     batch = [
         Instance(id=new_id("i"), index=index, labels=dict(tags.get("instance", {})), **common)
         for index in range(count)
@@ -212,7 +215,7 @@ def _disks(image, arguments):
     return disks
 
 
-def _room(cloud, subnet, machine_type, spot, least, fault):
+def _room(cloud, subnet, machine_type, spot, least, most, fault):
     """How many such instances may start, if that is at least ``least``."""
     zone = subnet["AvailabilityZone"]
     if not cloud.catalog.sells(zone, machine_type):
@@ -228,12 +231,14 @@ def _room(cloud, subnet, machine_type, spot, least, fault):
             f"Your Spot request price of {spot['MaxPrice']} is lower than the minimum required "
             f"Spot request fulfillment price of {price}.",
         )
-    used = sum(_cpus(m.machine_type) for m in cloud.machines if m.state == "running")
-    limit = used if fault == "quota" else cloud.cpu_quota
-    allowed = (limit - used) / _cpus(machine_type)
-    if allowed < least and spot is not None:
+    pool = pool_of(machine_type, spot is not None)
+    used = cloud.limits.used(pool)
+    limit = used if fault == "quota" else cloud.limits.limit(pool)
+    allowed = (limit - used) / cpus(machine_type)
+    needed = least if cloud.part_fills_at_quota else most
+    if allowed < needed and spot is not None:
         raise Refusal("MaxSpotInstanceCountExceeded", "Max spot instance count exceeded")
-    if allowed < least:
+    if allowed < needed:
         raise Refusal(
             "VcpuLimitExceeded",
             f"You have requested more vCPU capacity than your current vCPU limit of {limit} "
@@ -256,14 +261,13 @@ def _room(cloud, subnet, machine_type, spot, least, fault):
 
 def check_restart(cloud, machines):
     """A stopped instance holds neither quota nor a host."""
-    used = sum(_cpus(m.machine_type) for m in cloud.machines if m.state == "running")
     fault = cloud.take_fault(("stockout", "quota"), "StartInstances")
-    if fault == "quota" or used + sum(_cpus(m.machine_type) for m in machines) > cloud.cpu_quota:
-        words = f"You have requested more than your current vCPU limit of {cloud.cpu_quota}"
-        raise Refusal("VcpuLimitExceeded", words)
+    pools = [pool_of(m.machine_type, m.spot) for m in machines]
+    for pool in pools:
+        more = sum(cpus(m.machine_type) for m, p in zip(machines, pools, strict=True) if p == pool)
+        limit = cloud.limits.limit(pool)
+        if fault == "quota" or cloud.limits.used(pool) + more > limit:
+            words = f"You have requested more than your current vCPU limit of {limit}"
+            raise Refusal("VcpuLimitExceeded", words)
     if fault:
         raise Refusal("InsufficientInstanceCapacity", "Insufficient capacity.", 500)
-
-
-def _cpus(machine_type):
-    return TYPES[machine_type]["VCpuInfo"]["DefaultVCpus"]

@@ -1,7 +1,6 @@
-"""Prices and quotas. The figures are made up, but of the real ones' order."""
+"""Prices. The figures are made up, but of the real ones' order."""
 
 import json
-import math
 import time
 
 from tests.clouds.ec2.catalog import TYPES
@@ -10,7 +9,6 @@ from tests.clouds.ec2.wire import Refusal
 
 _GPU = {"T4": 0.334, "T4g": 0.26, "L4": 0.613, "A10G": 0.814, "L40S": 1.6, "A100": 3.1}
 _ENDPOINTS = ("us-east-1", "eu-central-1", "ap-south-1")
-_QUOTAS = ("L-1216C47A", "L-34B43A08", "L-DB2E81BA", "L-3819A6DF", "L-417A185B", "L-7212CCBC")
 _LINUX = {
     "productFamily": "Compute Instance",
     "operatingSystem": "Linux",
@@ -96,12 +94,6 @@ class Pricing:
                 yield linux | change, "Hrs", price * 2
             if "capacity-block" in TYPES[name]["SupportedUsageClasses"]:
                 yield linux | {"marketoption": "CapacityBlock"}, "Hrs", 0
-
-    def GetServiceQuota(self, arguments, region):
-        if arguments["ServiceCode"] != "ec2" or arguments["QuotaCode"] not in _QUOTAS:
-            raise Refusal("NoSuchResourceException", "The quota does not exist")
-        limit = self.cloud.cpu_quota
-        return {"Quota": {**arguments, "Value": float(100000 if limit == math.inf else limit)}}
 
 
 def _product(attributes, unit, price):

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from tests.clouds.base import Machine
+from tests.clouds.ec2.catalog import TYPES
 from tests.clouds.ec2.listing import tag_list
 from tests.clouds.ec2.wire import new_id
 
@@ -52,6 +53,8 @@ class Instance(Machine):
 
     def describe(self, new=False):
         state = self.api_state(new)
+        cpu = TYPES[self.machine_type]["VCpuInfo"]
+        threads = cpu.get("DefaultThreadsPerCore", 1)
         description = {
             "InstanceId": self.id,
             "AmiLaunchIndex": self.index,
@@ -59,6 +62,7 @@ class Instance(Machine):
             "Architecture": self.image["Architecture"],
             "RootDeviceName": self.image["RootDeviceName"],
             "InstanceType": self.machine_type,
+            "CpuOptions": {"CoreCount": cpu["DefaultVCpus"] // threads, "ThreadsPerCore": threads},
             "ClientToken": self.arguments.get("ClientToken"),
             "KeyName": self.arguments.get("KeyName"),
             "LaunchTime": self.started,

@@ -12,7 +12,7 @@ import botocore.session
 from tests.clouds.web import Response
 
 XML = {"Content-Type": "text/xml;charset=UTF-8"}
-JSON_SERVICES = ("ecr", "pricing", "servicequotas")
+JSON_SERVICES = ("ecr", "freetier", "pricing", "servicequotas")
 _model = functools.cache(botocore.session.get_session().get_service_model)
 MODEL = _model("ec2")
 
