@@ -27,6 +27,7 @@ class Checker:
         self._world = world
         self._commands = {}
         self._unresolved = {}
+        self._polls_unresolved = collections.Counter()
         self._results = {}
         self._intents = set()
         self._accepted_at = {}
@@ -130,6 +131,14 @@ class Checker:
             if reply["term"] is not None:
                 self._accepted_at[client] = sent
             return
+        # A slow cloud is no reason to miss the lease.
+        last = self._accepted_at.get(client, sent)
+        is_undisturbed = max(client.disturbed_at, self._powered_at) < last - 2 * LEASE_SECONDS
+        if is_undisturbed and client.is_up:
+            self.require(sent - last < LEASE_SECONDS, f"{client.name} let its lease run out")
+            for key in (key for key, sender in self._unresolved.items() if sender is client):
+                self._polls_unresolved[key] += 1
+                self.require(self._polls_unresolved[key] < 5, f"{self._commands[key]} is forgotten")
         self._accepted_at[client] = sent
         for key, entry in poll["board"].items():
             kind, _, name = key.partition("/")

@@ -141,6 +141,14 @@ class World:
             client.cut_off_until = self.kernel.now + seconds
             client.disturbed_at = max(client.disturbed_at, client.cut_off_until)
 
+    def scale_unheard(self, size, seconds):
+        """The leader gives a command just as it loses the hub, and another process may take over."""
+        for client in self.controllers:
+            if client.can_act and client.control.status().leads and not client.control.ended:
+                self.cut_off(self.controllers.index(client), seconds)
+                client.control.submit(commands.Scale(WORKER, size))
+                self.attach()
+
     def kill(self, who):
         for client in _pick(self.controllers, who):
             client.computer.kill()
@@ -241,6 +249,8 @@ class World:
         )
         targets = set()
         for client in (client for client in self.clients if client.is_up):
+            if not client.control.status().has_state:
+                return f"{client.name} has yet to read the state"
             group = client.control.snapshot().groups[WORKER]
             working = sorted(claim.name for claim in group.working)
             targets.add(group.target)
