@@ -142,7 +142,7 @@ class World:
             client.disturbed_at = max(client.disturbed_at, client.cut_off_until)
 
     def scale_unheard(self, size, seconds):
-        """The leader gives a command just as it loses the hub, and another process may take over."""
+        """The leader gives a command just as it loses the hub, and another may take over."""
         for client in self.controllers:
             if client.can_act and client.control.status().leads and not client.control.ended:
                 self.cut_off(self.controllers.index(client), seconds)
