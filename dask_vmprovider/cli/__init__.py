@@ -12,9 +12,9 @@ import click
 _HOMES = {
     "lifecycle": ("up", "scale", "pause", "resume", "down", "reap"),
     "scripts": ("run", "wait"),
-    "looking": ("ls", "status", "cost", "plan", "report"),
-    "reaching": ("logs", "dashboard", "ssh", "export"),
-    "checkup": ("doctor",),
+    "info": ("ls", "status", "cost", "plan", "report"),
+    "access": ("logs", "dashboard", "ssh", "export"),
+    "doctor": ("doctor",),
 }
 
 

@@ -9,7 +9,7 @@ import click
 from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import adapt_flag, command, confirm, json_flag, yes_flag
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
-from dask_vmprovider.manage import changing, reading
+from dask_vmprovider.manage import operations, queries
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Summary
 from dask_vmprovider.model import VM, WORKER, ClusterIdentity
@@ -35,10 +35,10 @@ def up(account: Account, adapt: tuple[int, int] | None, as_json: bool) -> None:
 
     It ends by itself when it has been idle for long enough. --adapt implies --detached.
     """
-    with changing.started(account, detached_for("--adapt", account) if adapt else {}) as cluster:
+    with operations.started(account, detached_for("--adapt", account) if adapt else {}) as cluster:
         if adapt:
             cluster.adapt(minimum=adapt[0], maximum=adapt[1])
-        summary = changing.leave_running(account, cluster)
+        summary = operations.leave_running(account, cluster)
     if cluster.options.no_client_timeout and not cluster.options.detached:
         output.say("From now on it needs no client. Its other limits stay.")
     if as_json:
@@ -73,7 +73,7 @@ def scale(
     if force and size is None:
         raise click.UsageError("--force needs SIZE.")
     least, most = adapt or (size, None)
-    changing.update(_with_progress(account), cluster, group, least, most, spot, wait, force)
+    operations.update(_with_progress(account), cluster, group, least, most, spot, wait, force)
     _show(account, cluster, as_json)
 
 
@@ -82,7 +82,7 @@ def scale(
 @json_flag
 def pause(account: Account, cluster: str, as_json: bool) -> None:
     """Stop a cluster's VMs and keep their disks."""
-    changing.pause(_with_progress(account), cluster)
+    operations.pause(_with_progress(account), cluster)
     _show(account, cluster, as_json)
 
 
@@ -91,7 +91,7 @@ def pause(account: Account, cluster: str, as_json: bool) -> None:
 @json_flag
 def resume(account: Account, cluster: str, as_json: bool) -> None:
     """Start a paused cluster again."""
-    changing.resume(_with_progress(account), cluster)
+    operations.resume(_with_progress(account), cluster)
     _show(account, cluster, as_json)
 
 
@@ -113,9 +113,9 @@ def down(
     if bool(clusters) == everything or (owner and not everything):
         raise click.UsageError("Give either names, or --all with or without --owner.")
     if everything:
-        doomed = reading.summaries(account, owner or ClusterIdentity.new().owner)
+        doomed = queries.summaries(account, owner or ClusterIdentity.new().owner)
     else:
-        doomed = [reading.get(account, name) for name in clusters]
+        doomed = [queries.get(account, name) for name in clusters]
     # A label holds no punctuation, so "run*" finds "run", which its writer may not have meant.
     is_pattern = any(set(name) & set("*?[") for name in {*clusters} - {c.name for c in doomed})
     doomed = list({each.id: each for each in doomed}.values())
@@ -126,7 +126,7 @@ def down(
     failures: list[VMProviderError] = []
     for each in doomed:
         try:
-            deleted.append(changing.delete(account, each.id))
+            deleted.append(operations.delete(account, each.id))
             output.say(f"Deleted {each.name!r}.")
         except VMProviderError as error:
             failures.append(error)  # the others cost money too
@@ -169,5 +169,5 @@ def reap(account: Account, dry_run: bool, firewalls: bool, yes: bool, as_json: b
 
 
 def _show(account: Account, cluster: str, as_json: bool) -> None:
-    summary = reading.get(account, cluster)
+    summary = queries.get(account, cluster)
     return output.as_json(summary) if as_json else output.clusters([summary])

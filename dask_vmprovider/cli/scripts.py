@@ -14,7 +14,7 @@ from dask_vmprovider.cli import job_output, output
 from dask_vmprovider.cli.command import TIMED_OUT, adapt_flag, command, json_flag
 from dask_vmprovider.cli.lifecycle import detached_for
 from dask_vmprovider.errors import VMProviderError, WaitTimeoutError
-from dask_vmprovider.manage import changing
+from dask_vmprovider.manage import operations
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.options import parse
@@ -63,7 +63,7 @@ def run(
     options = detached_for("--detach", account) if detach else {}
     if not (adapt or account.options.n_workers or account.options.worker_on_scheduler):
         output.say("The cluster has no workers. If the script needs some: --n-workers or --adapt.")
-    with changing.started(account, options) as cluster:
+    with operations.started(account, options) as cluster:
         if adapt:
             cluster.adapt(minimum=adapt[0], maximum=adapt[1])
         job = cluster.submit_script(
@@ -71,7 +71,7 @@ def run(
         )
         if not detach:
             sys.exit(job.wait())
-        summary = changing.leave_running(account, cluster)
+        summary = operations.leave_running(account, cluster)
     again = ["--cloud", account.cloud.name, summary.name, *(["--output", url] if url else [])]
     output.say("The script has started, and the cluster removes itself when it ends.")
     if not url:

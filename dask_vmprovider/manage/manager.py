@@ -18,7 +18,7 @@ from typing import (
 )
 
 from dask_vmprovider._support.threads import in_thread
-from dask_vmprovider.manage import changing, reading
+from dask_vmprovider.manage import operations, queries
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Details, Node, Page, Preempted, Summary, Utilization
 from dask_vmprovider.model import WORKER
@@ -125,7 +125,7 @@ class Manager(Generic[_IsAsync]):
         Page
             A ``Summary`` of each cluster, and the token for the next page.
         """
-        return self._call(reading.page, page_size, page_token, owner, ended)
+        return self._call(queries.page, page_size, page_token, owner, ended)
 
     @_sync_or_async
     def get(self, name: str) -> Summary:
@@ -146,7 +146,7 @@ class Manager(Generic[_IsAsync]):
         ClusterNotFoundError
             If the cloud has no VM of such a cluster.
         """
-        return self._call(reading.get, name)
+        return self._call(queries.get, name)
 
     @_sync_or_async
     def details(self, name: str) -> Details:
@@ -163,7 +163,7 @@ class Manager(Generic[_IsAsync]):
             Its groups, nodes, utilization, cost and errors. If the cluster cannot be asked, this
             has only what the cloud knows, and ``note`` says why.
         """
-        return self._call(reading.details, name)
+        return self._call(queries.details, name)
 
     @_sync_or_async
     def create(self, /, name: str | None = None, **options: Any) -> Summary:
@@ -181,7 +181,7 @@ class Manager(Generic[_IsAsync]):
         Summary
             The new cluster.
         """
-        return self._call(changing.create, {**options, "name": name} if name else options)
+        return self._call(operations.create, {**options, "name": name} if name else options)
 
     @_sync_or_async
     def update(
@@ -211,7 +211,7 @@ class Manager(Generic[_IsAsync]):
         wait
             Return only when the new workers have joined and the surplus ones have gone.
         """
-        return self._call(changing.update, name, group, size, maximum, spot, wait)
+        return self._call(operations.update, name, group, size, maximum, spot, wait)
 
     @_sync_or_async
     def delete(self, name: str) -> Summary:
@@ -232,7 +232,7 @@ class Manager(Generic[_IsAsync]):
         LeakError
             If something could not be deleted. The message names it.
         """
-        return self._call(changing.delete, name)
+        return self._call(operations.delete, name)
 
     @_sync_or_async
     def pause(self, name: str) -> None:
@@ -243,7 +243,7 @@ class Manager(Generic[_IsAsync]):
         name
             The cluster's name or id.
         """
-        return self._call(changing.pause, name)
+        return self._call(operations.pause, name)
 
     @_sync_or_async
     def resume(self, name: str) -> None:
@@ -254,7 +254,7 @@ class Manager(Generic[_IsAsync]):
         name
             The cluster's name or id.
         """
-        return self._call(changing.resume, name)
+        return self._call(operations.resume, name)
 
     @_sync_or_async
     def nodes(self, name: str) -> builtins.list[Node]:
@@ -270,7 +270,7 @@ class Manager(Generic[_IsAsync]):
         list of Node
             The scheduler's VM first. Without the cluster's keys, no node has a ``usage``.
         """
-        return self._call(reading.nodes, name)
+        return self._call(queries.nodes, name)
 
     @_sync_or_async
     def utilization(self, name: str) -> Utilization:
@@ -286,7 +286,7 @@ class Manager(Generic[_IsAsync]):
         Utilization
             The workers' threads, memory and GPUs, and how many tasks are running and queued.
         """
-        return self._call(reading.utilization, name)
+        return self._call(queries.utilization, name)
 
     @_sync_or_async
     def with_room(
@@ -311,7 +311,7 @@ class Manager(Generic[_IsAsync]):
             Only clusters whose keys this computer has. One that does not answer is left out,
             with a warning.
         """
-        return self._call(reading.with_room, cpus, memory, gpus, on_one_node)
+        return self._call(queries.with_room, cpus, memory, gpus, on_one_node)
 
     @_sync_or_async
     def cordon(self, name: str, node: str) -> None:
@@ -324,7 +324,7 @@ class Manager(Generic[_IsAsync]):
         node
             The VM's name, or its group and number, as in "worker-3".
         """
-        return self._call(changing.cordon, name, node, True)
+        return self._call(operations.cordon, name, node, True)
 
     @_sync_or_async
     def uncordon(self, name: str, node: str) -> None:
@@ -337,7 +337,7 @@ class Manager(Generic[_IsAsync]):
         node
             The VM's name, or its group and number, as in "worker-3".
         """
-        return self._call(changing.cordon, name, node, False)
+        return self._call(operations.cordon, name, node, False)
 
     @_sync_or_async
     def drain(self, name: str, node: str, *, replace: bool = False) -> None:
@@ -357,7 +357,7 @@ class Manager(Generic[_IsAsync]):
         ConfigurationError
             If its results have nowhere to go. The node then stays.
         """
-        return self._call(changing.drain, name, node, replace)
+        return self._call(operations.drain, name, node, replace)
 
     @_sync_or_async
     def preempt(self, name: str) -> Preempted:
@@ -373,7 +373,7 @@ class Manager(Generic[_IsAsync]):
         Preempted
             How many futures were cancelled, and which workers were restarted or are still busy.
         """
-        return self._call(changing.preempt, name)
+        return self._call(operations.preempt, name)
 
     @_sync_or_async
     def console_url(self, name: str) -> str | None:
@@ -389,7 +389,7 @@ class Manager(Generic[_IsAsync]):
         str or None
             None if the cloud has no console.
         """
-        return self._call(reading.console_url, name)
+        return self._call(queries.console_url, name)
 
     @_sync_or_async
     def history(self, name: str, node: str | None = None) -> builtins.list[Change]:
@@ -407,7 +407,7 @@ class Manager(Generic[_IsAsync]):
         list of Change
             The oldest first, each with its reason.
         """
-        return self._call(reading.history, name, node)
+        return self._call(queries.history, name, node)
 
     @_sync_or_async
     def report(self, name: str) -> Report:
@@ -423,7 +423,7 @@ class Manager(Generic[_IsAsync]):
         Report
             Its VMs, cost, tasks and errors, to save as JSON or as one HTML page.
         """
-        return self._call(reading.report_of, name)
+        return self._call(queries.report_of, name)
 
     def __repr__(self) -> str:
         return f"Manager({self._account.cloud.name!r})"

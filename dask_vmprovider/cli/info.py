@@ -11,7 +11,7 @@ import click
 from dask_vmprovider._support import codec
 from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import command, json_flag
-from dask_vmprovider.manage import reading
+from dask_vmprovider.manage import queries
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Details, Usage, WorkerGroup
 from dask_vmprovider.placement.cost import dollars
@@ -25,7 +25,7 @@ from dask_vmprovider.ui.progress.board import clock
 @json_flag
 def ls(account: Account, ended: bool, owner: str | None, as_json: bool) -> None:
     """List the clusters of a project or region."""
-    found = reading.summaries(account, owner, ended)
+    found = queries.summaries(account, owner, ended)
     if as_json:
         output.as_json(found)
     elif found:
@@ -35,7 +35,7 @@ def ls(account: Account, ended: bool, owner: str | None, as_json: bool) -> None:
     provider = account.provider()
     for record in account.records().values():
         is_due = not record.has_ended and (record.expires or math.inf) > time.time()
-        if is_due and not reading.is_at(record, provider):
+        if is_due and not queries.is_at(record, provider):
             place = ", ".join(record.location.values())
             output.say(
                 f"{record.cluster.name!r} was started elsewhere ({place}), and may still run."
@@ -49,11 +49,11 @@ def ls(account: Account, ended: bool, owner: str | None, as_json: bool) -> None:
 def status(account: Account, cluster: str, history: bool, as_json: bool) -> None:
     """Show a cluster's nodes, load and cost."""
     if history:
-        changes = reading.history(account, cluster, None)
+        changes = queries.history(account, cluster, None)
         rows = [(_when(c.time), c.vm or "cluster", c.state, c.reason) for c in changes]
         heads = ("TIME", "WHO", "STATE", "REASON")
         return output.as_json(changes) if as_json else output.table(heads, rows)
-    details = reading.details(account, cluster)
+    details = queries.details(account, cluster)
     if as_json:
         return output.as_json(details)
     output.table((), _facts(details))
@@ -79,7 +79,7 @@ def status(account: Account, cluster: str, history: bool, as_json: bool) -> None
 @json_flag
 def cost(account: Account, cluster: str, as_json: bool) -> None:
     """Show what a cluster has cost, by VM."""
-    found = reading.report_of(account, cluster)
+    found = queries.report_of(account, cluster)
     if as_json:
         figures = {"is_complete": found.is_complete, "vms": found.vms}
         return output.as_json(codec.encode(found.cost) | figures)
@@ -113,7 +113,7 @@ def report(account: Account, cluster: str, file: Path | None, as_json: bool) -> 
     """
     if file and as_json:
         raise click.UsageError("Give either FILE or --json.")
-    found = reading.report_of(account, cluster)
+    found = queries.report_of(account, cluster)
     if as_json:
         return click.echo(found.to_json())
     return output.show(found.save(file or f"dask-{found.id}.html"))

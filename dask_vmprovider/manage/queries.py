@@ -17,7 +17,7 @@ from dask_vmprovider.errors import (
     ConfigurationError,
     VMProviderError,
 )
-from dask_vmprovider.manage import describing
+from dask_vmprovider.manage import describe
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account, remember
 from dask_vmprovider.manage.views import Details, Node, Page, Summary, Usage, Utilization
 from dask_vmprovider.model import VM, VMState, slug
@@ -41,12 +41,12 @@ def summaries(account: Account, owner: str | None = None, ended: bool = False) -
     for vm in provider.list_vms(None):
         if vm.state is not VMState.DELETING:
             by_id.setdefault(vm.cluster_id, []).append(vm)
-    found = [describing.summary(cloud, vms, records.get(key)) for key, vms in by_id.items()]
+    found = [describe.summary(cloud, vms, records.get(key)) for key, vms in by_id.items()]
     for key, record in records.items() if ended else ():
         if key not in by_id and (
             record.has_ended or (not record.holder and is_at(record, provider))
         ):
-            found.append(describing.summary_of_ended(cloud, record))
+            found.append(describe.summary_of_ended(cloud, record))
     return sorted((s for s in found if owner is None or s.owner == slug(owner)), key=_place)
 
 
@@ -71,7 +71,7 @@ def get(account: Account, name: str) -> Summary:
 def details(account: Account, name: str) -> Details:
     provider, vms = account.find(name)
     cluster = _summary(account, vms)
-    found = Details(cluster, describing.listed_nodes(vms), _console_url(provider, cluster.id))
+    found = Details(cluster, describe.listed_nodes(vms), _console_url(provider, cluster.id))
     try:
         with account.watch(cluster.id) as session:
             return _with_insight(found, session)
@@ -82,13 +82,13 @@ def details(account: Account, name: str) -> Details:
 def nodes(account: Account, name: str) -> list[Node]:
     with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(name) as session:
         if not session.control.status().paused:
-            return describing.nodes(session.snapshot(), session.ask_scheduler("usage"))
-    return describing.listed_nodes(account.find(name)[1])
+            return describe.nodes(session.snapshot(), session.ask_scheduler("usage"))
+    return describe.listed_nodes(account.find(name)[1])
 
 
 def utilization(account: Account, name: str) -> Utilization:
     with account.watch(name) as session:
-        return describing.utilization(session.ask_scheduler("usage"))
+        return describe.utilization(session.ask_scheduler("usage"))
 
 
 def with_room(account: Account, cpus: Any, memory: Any, gpus: Any, one_node: bool) -> list[Summary]:
@@ -101,10 +101,10 @@ def with_room(account: Account, cpus: Any, memory: Any, gpus: Any, one_node: boo
     def has_room(cluster: Summary) -> bool:
         with account.watch(cluster.id) as session:
             figures = session.ask_scheduler("usage")
-            each_node = describing.nodes(session.snapshot(), figures)
+            each_node = describe.nodes(session.snapshot(), figures)
         if one_node:
             return any(node.usage and fits(node.usage) for node in each_node)
-        return fits(describing.utilization(figures))
+        return fits(describe.utilization(figures))
 
     running = [each for each in summaries(account) if each.state == "running" and each.has_keys]
     found = []
@@ -146,7 +146,7 @@ def history(account: Account, name: str, node: str | None) -> list[Change]:
         changes = gather.history_of(record, past, record.ended or _ENDED_UNSEEN)
     if node is None:
         return changes
-    wanted = describing.pick([change.vm for change in changes if change.vm], node)
+    wanted = describe.pick([change.vm for change in changes if change.vm], node)
     return [change for change in changes if change.vm == wanted]
 
 
@@ -164,12 +164,12 @@ def _with_insight(found: Details, session: Session) -> Details:
         return found
     figures = session.ask_scheduler("usage")
     remember(session)
-    live = describing.nodes(now, figures)
+    live = describe.nodes(now, figures)
     return dataclasses.replace(
         found,
         nodes=live,
-        groups=describing.groups(now, live),
-        utilization=describing.utilization(figures),
+        groups=describe.groups(now, live),
+        utilization=describe.utilization(figures),
     )
 
 
@@ -183,7 +183,7 @@ def _record_of_ended(account: Account, name: str, error: VMProviderError) -> sto
 
 
 def _summary(account: Account, vms: list[VM]) -> Summary:
-    return describing.summary(account.cloud.name, vms, account.records().get(vms[0].cluster_id))
+    return describe.summary(account.cloud.name, vms, account.records().get(vms[0].cluster_id))
 
 
 def _console_url(provider: Provider, cluster_id: str) -> str | None:

@@ -19,7 +19,7 @@ from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.cli import job_output, output
 from dask_vmprovider.cli.command import command
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, UnreachableError
-from dask_vmprovider.manage import describing
+from dask_vmprovider.manage import describe
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.session import attach, recorded_options
@@ -109,7 +109,7 @@ def ssh(account: Account, cluster: str, node: str, only_print: bool) -> None:
             "`dask-vm logs` shows what they do.",
         )
     by_name = {vm.name: vm for vm in vms}
-    words = provider.ssh_command(by_name[describing.pick(list(by_name), node)])
+    words = provider.ssh_command(by_name[describe.pick(list(by_name), node)])
     if only_print:
         return output.show(shlex.join(words))
     program = shutil.which(words[0])

@@ -14,7 +14,7 @@ from dask_vmprovider.controller.demand import Policy
 from dask_vmprovider.controller.endings import ended_because
 from dask_vmprovider.controller.snapshot import GroupStatus
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, RecordError
-from dask_vmprovider.manage import describing
+from dask_vmprovider.manage import describe
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account
 from dask_vmprovider.manage.views import Preempted, Summary
 from dask_vmprovider.model import SCHEDULER, SpotPolicy
@@ -53,8 +53,8 @@ def leave_running(account: Account, cluster: VMCluster) -> Summary:
         or cluster._session.phase is not Phase.DETACHED
         or cluster._session.control.status().ended
     ):
-        return describing.summary_of_ended(account.cloud.name, cluster._session.record)
-    summary = describing.summary(account.cloud.name, vms, cluster._session.record)
+        return describe.summary_of_ended(account.cloud.name, cluster._session.record)
+    summary = describe.summary(account.cloud.name, vms, cluster._session.record)
     return dataclasses.replace(summary, state="running")
 
 
@@ -101,7 +101,7 @@ def delete(account: Account, name: str) -> Summary:
     deadline = Deadline(account.options.close_timeout, option="close_timeout")
     provider, vms = deadline.call(account.find, name)
     cluster_id = vms[0].cluster_id
-    summary = describing.summary(account.cloud.name, vms, account.records().get(cluster_id))
+    summary = describe.summary(account.cloud.name, vms, account.records().get(cluster_id))
     with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(cluster_id) as session:
         close.close(session, _DELETED, account.options.close_timeout)
     deadline = Deadline(max(deadline.left, GRACE), option="close_timeout")
@@ -157,7 +157,7 @@ def resume(account: Account, name: str) -> None:
 
 def _node(session: Session, node: str) -> str:
     session.check_running()
-    return describing.pick(list(session.snapshot().claims), node)
+    return describe.pick(list(session.snapshot().claims), node)
 
 
 def _market(spot: Any) -> SpotPolicy:
