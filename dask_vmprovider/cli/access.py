@@ -16,10 +16,11 @@ import click
 
 from dask_vmprovider.abilities import Helpdesk
 from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.cli import job_output, output
+from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import command
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, UnreachableError
 from dask_vmprovider.manage import describe
+from dask_vmprovider.manage import scripts as job_output
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.session import attach, recorded_options

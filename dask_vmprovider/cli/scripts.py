@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 import click
 
 from dask_vmprovider.agent.hub.watchdog import in_words
-from dask_vmprovider.cli import job_output, output
+from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import TIMED_OUT, adapt_flag, command, json_flag
 from dask_vmprovider.cli.lifecycle import detached_for
 from dask_vmprovider.errors import VMProviderError, WaitTimeoutError
 from dask_vmprovider.manage import operations
+from dask_vmprovider.manage import scripts as job_output
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.options import parse
