@@ -9,11 +9,14 @@ import pkgutil
 
 import click
 
+from dask_vmprovider import clouds
+
 _HOMES = {
     "lifecycle": ("up", "scale", "pause", "resume", "down", "reap"),
     "scripts": ("run", "wait"),
     "info": ("ls", "status", "cost", "plan", "report"),
-    "access": ("logs", "dashboard", "ssh", "export"),
+    "logs": ("logs",),
+    "access": ("dashboard", "ssh", "export"),
     "doctor": ("doctor",),
 }
 
@@ -31,7 +34,9 @@ class _LazyGroup(click.Group):
 
 
 @click.group("vm", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.option("--cloud", metavar="ec2|gce|local", help="The cloud. Every command takes it too.")
+@click.option(
+    "--cloud", metavar="|".join(clouds.NAMES), help="The cloud. Every command takes it too."
+)
 @click.version_option(package_name="dask-vmprovider")
 @click.pass_context
 def main(ctx: click.Context, cloud: str | None) -> None:

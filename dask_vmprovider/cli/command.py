@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import click
 
-from dask_vmprovider import errors
+from dask_vmprovider import clouds, errors
 from dask_vmprovider.cli import flags, output
-from dask_vmprovider.manage.account import Account
+from dask_vmprovider.manage import Manager
+from dask_vmprovider.options.cluster import Options
 
 TIMED_OUT = 124
 NOT_THE_SCRIPT = 125
@@ -26,8 +28,26 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON, fo
 yes_flag = click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 
 
+class Invocation:
+    """The cloud and the options that a command was given, and the ``Manager`` for them."""
+
+    def __init__(self, cloud: str, given: Mapping[str, Any]) -> None:
+        self.cloud = clouds.named(cloud)
+        self.given = given
+        self.options: Options = self.cloud.options_class.load(given)
+        # A manager shows no progress unless it is told to.
+        settings: dict[str, Any] = {"progress": self.options.progress, **given}
+        self.manager = Manager(cloud, False, **settings)
+
+    def require_detached(self, flag: str) -> None:
+        if "detached" in self.given and not self.options.detached:
+            raise errors.ConfigurationError(
+                f"{flag} needs a detached cluster.", "Drop --no-detached."
+            )
+
+
 class Command(click.Command):
-    """Its function gets an ``account`` in place of the cloud's flags."""
+    """Its function gets an ``Invocation`` in place of the cloud's flags."""
 
     def __init__(
         self,
@@ -49,7 +69,7 @@ class Command(click.Command):
             with warnings.catch_warnings():
                 warnings.simplefilter("always", errors.VMProviderWarning)
                 warnings.showwarning = _show_warning
-                ctx.params["account"] = self._account(ctx)
+                ctx.params["call"] = self._invocation(ctx)
                 return super().invoke(ctx)
         except errors.VMProviderError as error:
             output.error(error)
@@ -63,7 +83,7 @@ class Command(click.Command):
             output.say("Interrupted.")
             ctx.exit(INTERRUPTED)
 
-    def _account(self, ctx: click.Context) -> Account:
+    def _invocation(self, ctx: click.Context) -> Invocation:
         params = ctx.params
         flagged = {name: params.pop(name) for name in self._flagged}
         options = flags.options_from(flagged, params.pop("pairs"), self._creates)
@@ -72,7 +92,7 @@ class Command(click.Command):
         if typed and before and own != before:
             raise errors.ConfigurationError("--cloud is given twice.", "Give it once.")
         names = [params["cluster"]] if "cluster" in params else params.get("clusters", ())
-        return Account(flags.choose_cloud(before or own, names), options)
+        return Invocation(flags.choose_cloud(before or own, names), options)
 
     def _status_of(self, error: Exception) -> int:
         if self._runs_script:
@@ -91,6 +111,17 @@ def confirm(question: str, yes: bool) -> None:
         agreed = False
     if not agreed:
         raise errors.VMProviderError("Nothing was deleted.", "--yes answers for a script.")
+
+
+@contextlib.contextmanager
+def naming_flag(argument: str, flag: str) -> Iterator[None]:
+    """Where an error names a ``Manager``'s argument, name the flag that stands for it."""
+    try:
+        yield
+    except errors.VMProviderError as error:
+        error.cause = error.cause.replace(argument, flag, 1)
+        error.remedy = error.remedy.replace(argument, flag, 1)
+        raise
 
 
 class Bounds(click.ParamType):  # type: ignore[type-arg,unused-ignore]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import sys
 import time
 from pathlib import Path
 
@@ -10,12 +10,9 @@ import click
 
 from dask_vmprovider._support import codec
 from dask_vmprovider.cli import output
-from dask_vmprovider.cli.command import command, json_flag
-from dask_vmprovider.manage import queries
-from dask_vmprovider.manage.account import Account
+from dask_vmprovider.cli.command import Invocation, command, json_flag
 from dask_vmprovider.manage.views import Details, Usage, WorkerGroup
 from dask_vmprovider.placement.cost import dollars
-from dask_vmprovider.session import groups
 from dask_vmprovider.ui.progress.board import clock
 
 
@@ -23,37 +20,32 @@ from dask_vmprovider.ui.progress.board import clock
 @click.option("--ended", is_flag=True, help="Also the ended ones that are on record here.")
 @click.option("--owner", help="Only this user's.")
 @json_flag
-def ls(account: Account, ended: bool, owner: str | None, as_json: bool) -> None:
+def ls(call: Invocation, ended: bool, owner: str | None, as_json: bool) -> None:
     """List the clusters of a project or region."""
-    found = queries.summaries(account, owner, ended)
+    found = call.manager.list(owner=owner, ended=ended, page_size=sys.maxsize).clusters
     if as_json:
         output.as_json(found)
     elif found:
         output.clusters(found)
     else:
-        output.say(f"There is no cluster on {account.provider().site().description}.")
-    provider = account.provider()
-    for record in account.records().values():
-        is_due = not record.has_ended and (record.expires or math.inf) > time.time()
-        if is_due and not queries.is_at(record, provider):
-            place = ", ".join(record.location.values())
-            output.say(
-                f"{record.cluster.name!r} was started elsewhere ({place}), and may still run."
-            )
+        output.say(f"There is no cluster on {call.manager.site().description}.")
+    for each in call.manager.list_elsewhere():
+        place = ", ".join(each.location.values())
+        output.say(f"{each.name!r} was started elsewhere ({place}), and may still run.")
 
 
 @command()
 @click.argument("cluster")
 @click.option("--history", is_flag=True, help="Every change of state, of an ended cluster too.")
 @json_flag
-def status(account: Account, cluster: str, history: bool, as_json: bool) -> None:
+def status(call: Invocation, cluster: str, history: bool, as_json: bool) -> None:
     """Show a cluster's nodes, load and cost."""
     if history:
-        changes = queries.history(account, cluster, None)
+        changes = call.manager.history(cluster)
         rows = [(_when(c.time), c.vm or "cluster", c.state, c.reason) for c in changes]
         heads = ("TIME", "WHO", "STATE", "REASON")
         return output.as_json(changes) if as_json else output.table(heads, rows)
-    details = queries.details(account, cluster)
+    details = call.manager.details(cluster)
     if as_json:
         return output.as_json(details)
     output.table((), _facts(details))
@@ -77,9 +69,9 @@ def status(account: Account, cluster: str, history: bool, as_json: bool) -> None
 @command()
 @click.argument("cluster")
 @json_flag
-def cost(account: Account, cluster: str, as_json: bool) -> None:
+def cost(call: Invocation, cluster: str, as_json: bool) -> None:
     """Show what a cluster has cost, by VM."""
-    found = queries.report_of(account, cluster)
+    found = call.manager.report(cluster)
     if as_json:
         figures = {"is_complete": found.is_complete, "vms": found.vms}
         return output.as_json(codec.encode(found.cost) | figures)
@@ -94,9 +86,9 @@ def cost(account: Account, cluster: str, as_json: bool) -> None:
 
 @command(creates=True)
 @json_flag
-def plan(account: Account, as_json: bool) -> None:
+def plan(call: Invocation, as_json: bool) -> None:
     """Show what `up` would create, and its price."""
-    planned = groups.plan(account.options, account.provider())
+    planned = call.manager.plan()
     if as_json:
         return output.as_json({"hourly": planned.hourly, "groups": planned.groups})
     return output.show(planned)
@@ -106,14 +98,14 @@ def plan(account: Account, as_json: bool) -> None:
 @click.argument("cluster")
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path), required=False)
 @json_flag
-def report(account: Account, cluster: str, file: Path | None, as_json: bool) -> None:
+def report(call: Invocation, cluster: str, file: Path | None, as_json: bool) -> None:
     """Save what a cluster did, as HTML or JSON.
 
     The suffix of FILE chooses the format. By default it is dask-ID.html.
     """
     if file and as_json:
         raise click.UsageError("Give either FILE or --json.")
-    found = queries.report_of(account, cluster)
+    found = call.manager.report(cluster)
     if as_json:
         return click.echo(found.to_json())
     return output.show(found.save(file or f"dask-{found.id}.html"))

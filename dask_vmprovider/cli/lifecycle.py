@@ -2,48 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
+import sys
 
 import click
 
 from dask_vmprovider.cli import output
-from dask_vmprovider.cli.command import adapt_flag, command, confirm, json_flag, yes_flag
-from dask_vmprovider.errors import ConfigurationError, VMProviderError
-from dask_vmprovider.manage import operations, queries
-from dask_vmprovider.manage.account import Account
+from dask_vmprovider.cli.command import (
+    Invocation,
+    adapt_flag,
+    command,
+    confirm,
+    json_flag,
+    yes_flag,
+)
+from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.manage.views import Summary
 from dask_vmprovider.model import VM, WORKER, ClusterIdentity
-from dask_vmprovider.session import reaper, teardown
-
-
-def detached_for(flag: str, account: Account) -> dict[str, Any]:
-    """The option that a flag implies, unless the user has said otherwise."""
-    if "detached" in account.given and not account.options.detached:
-        raise ConfigurationError(f"{flag} needs a detached cluster.", "Drop --no-detached.")
-    return {"detached": True}
-
-
-def _with_progress(account: Account) -> Account:
-    return Account(account.cloud.name, {"progress": account.options.progress, **account.given})
 
 
 @command(creates=True)
 @adapt_flag
 @json_flag
-def up(account: Account, adapt: tuple[int, int] | None, as_json: bool) -> None:
+def up(call: Invocation, adapt: tuple[int, int] | None, as_json: bool) -> None:
     """Start a cluster and leave it running.
 
     It ends by itself when it has been idle for long enough. --adapt implies --detached.
     """
-    with operations.started(account, detached_for("--adapt", account) if adapt else {}) as cluster:
-        if adapt:
-            cluster.adapt(minimum=adapt[0], maximum=adapt[1])
-        summary = operations.leave_running(account, cluster)
-    if cluster.options.no_client_timeout and not cluster.options.detached:
+    if adapt:
+        call.require_detached("--adapt")
+    summary = call.manager.create(adapt=adapt)
+    if call.options.no_client_timeout and not (adapt or call.options.detached):
         output.say("From now on it needs no client. Its other limits stay.")
     if as_json:
         return output.as_json(summary)
-    output.say(f"Attach from Python with {type(cluster).__name__}.from_name({summary.name!r}).")
+    kind = call.cloud.cluster_class.__name__
+    output.say(f"Attach from Python with {kind}.from_name({summary.name!r}).")
     return output.clusters([summary])
 
 
@@ -57,7 +50,7 @@ def up(account: Account, adapt: tuple[int, int] | None, as_json: bool) -> None:
 @click.option("--wait/--no-wait", default=True, help="Whether to wait for the workers to join.")
 @json_flag
 def scale(
-    account: Account,
+    call: Invocation,
     cluster: str,
     size: int | None,
     adapt: tuple[int, int] | None,
@@ -73,26 +66,28 @@ def scale(
     if force and size is None:
         raise click.UsageError("--force needs SIZE.")
     least, most = adapt or (size, None)
-    operations.update(_with_progress(account), cluster, group, least, most, spot, wait, force)
-    _show(account, cluster, as_json)
+    call.manager.update(
+        cluster, size=least, maximum=most, spot=spot, group=group, wait=wait, force=force
+    )
+    _show(call, cluster, as_json)
 
 
 @command(shows_progress=True)
 @click.argument("cluster")
 @json_flag
-def pause(account: Account, cluster: str, as_json: bool) -> None:
+def pause(call: Invocation, cluster: str, as_json: bool) -> None:
     """Stop a cluster's VMs and keep their disks."""
-    operations.pause(_with_progress(account), cluster)
-    _show(account, cluster, as_json)
+    call.manager.pause(cluster)
+    _show(call, cluster, as_json)
 
 
 @command(shows_progress=True)
 @click.argument("cluster")
 @json_flag
-def resume(account: Account, cluster: str, as_json: bool) -> None:
+def resume(call: Invocation, cluster: str, as_json: bool) -> None:
     """Start a paused cluster again."""
-    operations.resume(_with_progress(account), cluster)
-    _show(account, cluster, as_json)
+    call.manager.resume(cluster)
+    _show(call, cluster, as_json)
 
 
 @command()
@@ -102,7 +97,7 @@ def resume(account: Account, cluster: str, as_json: bool) -> None:
 @yes_flag
 @json_flag
 def down(
-    account: Account,
+    call: Invocation,
     clusters: tuple[str, ...],
     everything: bool,
     owner: str | None,
@@ -113,26 +108,27 @@ def down(
     if bool(clusters) == everything or (owner and not everything):
         raise click.UsageError("Give either names, or --all with or without --owner.")
     if everything:
-        doomed = queries.summaries(account, owner or ClusterIdentity.new().owner)
+        owner = owner or ClusterIdentity.new().owner
+        chosen = call.manager.list(owner=owner, page_size=sys.maxsize).clusters
     else:
-        doomed = [queries.get(account, name) for name in clusters]
+        chosen = [call.manager.get(name) for name in clusters]
     # A label holds no punctuation, so "run*" finds "run", which its writer may not have meant.
-    is_pattern = any(set(name) & set("*?[") for name in {*clusters} - {c.name for c in doomed})
-    doomed = list({each.id: each for each in doomed}.values())
-    if doomed and (everything or is_pattern):
-        output.say("\n".join(f"{c.name!r} ({c.state}, {c.workers} workers)" for c in doomed))
-        confirm(f"Delete {'this cluster' if len(doomed) == 1 else 'these clusters'}?", yes)
+    is_pattern = any(set(name) & set("*?[") for name in {*clusters} - {c.name for c in chosen})
+    chosen = list({each.id: each for each in chosen}.values())
+    if chosen and (everything or is_pattern):
+        output.say("\n".join(f"{c.name!r} ({c.state}, {c.workers} workers)" for c in chosen))
+        confirm(f"Delete {'this cluster' if len(chosen) == 1 else 'these clusters'}?", yes)
     deleted: list[Summary] = []
     failures: list[VMProviderError] = []
-    for each in doomed:
+    for each in chosen:
         try:
-            deleted.append(operations.delete(account, each.id))
+            deleted.append(call.manager.delete(each.id))
             output.say(f"Deleted {each.name!r}.")
         except VMProviderError as error:
             failures.append(error)  # the others cost money too
     if as_json:
         output.as_json(deleted)
-    elif not doomed:
+    elif not chosen:
         output.say("There is nothing to delete.")
     for failure in failures[1:]:
         output.error(failure)
@@ -145,17 +141,14 @@ def down(
 @click.option("--firewalls", is_flag=True, help="Also the shared rules that no VM uses.")
 @yes_flag
 @json_flag
-def reap(account: Account, dry_run: bool, firewalls: bool, yes: bool, as_json: bool) -> None:
+def reap(call: Invocation, dry_run: bool, firewalls: bool, yes: bool, as_json: bool) -> None:
     """Delete what ended clusters have left behind."""
-    provider = account.provider()
-    found = reaper.reap(provider, dry_run=True, firewalls=firewalls)
+    found = call.manager.reap(dry_run=True, firewalls=firewalls)
     if found and not dry_run:
         output.say("\n".join(map(str, found)))
         confirm("Delete all of this?", yes)
         # The question may have stood for long: only what was shown and is still left goes.
-        shown = {each.id for each in found}
-        found = [each for each in reaper.reap(provider, True, firewalls) if each.id in shown]
-        teardown.remove_all(provider, found, account.options.close_timeout)
+        found = call.manager.reap(firewalls=firewalls, only=found)
     rows = [
         ("VM" if isinstance(each, VM) else each.kind, each.id, each.zone, each.cluster_id)
         for each in found
@@ -168,6 +161,6 @@ def reap(account: Account, dry_run: bool, firewalls: bool, yes: bool, as_json: b
         output.say("Deleted." if found else "Nothing is left behind.")
 
 
-def _show(account: Account, cluster: str, as_json: bool) -> None:
-    summary = queries.get(account, cluster)
+def _show(call: Invocation, cluster: str, as_json: bool) -> None:
+    summary = call.manager.get(cluster)
     return output.as_json(summary) if as_json else output.clusters([summary])

@@ -5,26 +5,25 @@ from __future__ import annotations
 import shlex
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
 from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.cli import output
-from dask_vmprovider.cli.command import TIMED_OUT, adapt_flag, command, json_flag
-from dask_vmprovider.cli.lifecycle import detached_for
-from dask_vmprovider.errors import VMProviderError, WaitTimeoutError
-from dask_vmprovider.manage import operations
-from dask_vmprovider.manage import scripts as job_output
-from dask_vmprovider.manage.account import Account
-from dask_vmprovider.model import SCHEDULER
+from dask_vmprovider.cli.command import (
+    TIMED_OUT,
+    Invocation,
+    adapt_flag,
+    command,
+    json_flag,
+    naming_flag,
+)
+from dask_vmprovider.errors import WaitTimeoutError
+from dask_vmprovider.manage.views import StartedScript
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.placement.cost import dollars
-from dask_vmprovider.session import jobs
-
-if TYPE_CHECKING:
-    from dask_vmprovider.cluster.core import VMCluster
 
 
 @command(creates=True, runs_script=True, context_settings={"allow_interspersed_args": False})
@@ -41,7 +40,7 @@ if TYPE_CHECKING:
 @adapt_flag
 @json_flag
 def run(
-    account: Account,
+    call: Invocation,
     script: str,
     args: tuple[str, ...],
     detach: bool,
@@ -58,42 +57,32 @@ def run(
     """
     if (keep_output or as_json) and not detach:
         raise click.UsageError("--keep-output and --json need --detach.")
-    keep = checked("--keep-output", parse.duration, keep_output or jobs.KEEP_OUTPUT)
-    url = job_output.storage_url(account, url)
-    jobs.gather_files(script, files)  # before anything is billed
-    options = detached_for("--detach", account) if detach else {}
-    if not (adapt or account.options.n_workers or account.options.worker_on_scheduler):
+    keep = checked("--keep-output", parse.duration, keep_output) if keep_output else None
+    if detach:
+        call.require_detached("--detach")
+    if not (adapt or call.options.n_workers or call.options.worker_on_scheduler):
         output.say("The cluster has no workers. If the script needs some: --n-workers or --adapt.")
-    with operations.started(account, options) as cluster:
-        if adapt:
-            cluster.adapt(minimum=adapt[0], maximum=adapt[1])
-        job = cluster.submit_script(
-            script, args, files=files, output=url, shutdown=detach, keep_output=keep
-        )
+    settings: dict[str, Any] = {"files": files, "output": url, "adapt": adapt}
+    settings |= {"keep_output": keep} if keep else {}
+    with naming_flag("`output`", "--output"):
         if not detach:
-            sys.exit(job.wait())
-        summary = operations.leave_running(account, cluster)
-    again = ["--cloud", account.cloud.name, summary.name, *(["--output", url] if url else [])]
-    output.say("The script has started, and the cluster removes itself when it ends.")
-    if not url:
-        output.say(
-            f"With no --output, the scheduler's VM then stays for {in_words(keep)} so that the "
-            f"output can be read, which costs {_price_of_staying(cluster, keep)}."
-        )
-    output.say(f"Pick it up with: dask-vm wait {shlex.join(again)}")
-    return output.as_json(summary) if as_json else output.show(summary.name)
+            sys.exit(call.manager.run_script(script, args, **settings))
+        started = call.manager.start_script(script, args, **settings)
+    _say_what_follows(call, started)
+    return output.as_json(started.cluster) if as_json else output.show(started.cluster.name)
 
 
 @command(runs_script=True)
 @click.argument("cluster")
 @click.option("--output", "url", metavar="URL", help="Where to look once the cluster is gone.")
 @click.option("--timeout", metavar="TIME", help="Give up after this long, with status 124.")
-def wait(account: Account, cluster: str, url: str | None, timeout: str | None) -> None:
+def wait(call: Invocation, cluster: str, url: str | None, timeout: str | None) -> None:
     """Follow a script, and exit with its status."""
     seconds = checked("--timeout", parse.duration, timeout) if timeout else None
     began = time.monotonic()
     try:
-        sys.exit(job_output.copy(account, cluster, url, follow=True, timeout=seconds))
+        with naming_flag("`output`", "--output"):
+            sys.exit(call.manager.script_output(cluster, follow=True, timeout=seconds, output=url))
     except WaitTimeoutError as error:
         if seconds is None or time.monotonic() - began < seconds:
             raise
@@ -101,12 +90,18 @@ def wait(account: Account, cluster: str, url: str | None, timeout: str | None) -
         sys.exit(TIMED_OUT)
 
 
-def _price_of_staying(cluster: VMCluster, seconds: float) -> str:
-    session, hourly = cluster._session, None
-    try:
-        past = session.history().priced(session.provider, session.options)
-        own = [each for each in past.billing if each.group == SCHEDULER]
-        hourly = past.cost(time.time(), own).hourly if own else None
-    except VMProviderError as error:
-        output.say(f"Its price could not be looked up. {error.cause}")
-    return "an unknown amount" if hourly is None else f"about {dollars(hourly * seconds / 3600)}"
+def _say_what_follows(call: Invocation, started: StartedScript) -> None:
+    output.say("The script has started, and the cluster removes itself when it ends.")
+    if started.note:
+        output.say(f"Its price could not be looked up. {started.note}")
+    again = ["--cloud", call.cloud.name, started.cluster.name]
+    if started.output:
+        again += ["--output", started.output]
+    else:
+        cost = started.keep_output_cost
+        price = "an unknown amount" if cost is None else f"about {dollars(cost)}"
+        output.say(
+            f"With no --output, the scheduler's VM then stays for {in_words(started.keep_output)} "
+            f"so that the output can be read, which costs {price}."
+        )
+    output.say(f"Pick it up with: dask-vm wait {shlex.join(again)}")

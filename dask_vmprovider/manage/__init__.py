@@ -1,5 +1,7 @@
 """Finding, watching and changing clusters by name, with no Dask connection."""
 
+from dask_vmprovider.manage.access import Tunnel
+from dask_vmprovider.manage.logs import LogStream
 from dask_vmprovider.manage.manager import Manager
 
-__all__ = ["Manager"]
+__all__ = ["LogStream", "Manager", "Tunnel"]

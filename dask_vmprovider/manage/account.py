@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from dask_vmprovider import clouds, store
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.controller.core import Role
 from dask_vmprovider.errors import (
     ClusterEndedError,
@@ -32,6 +33,15 @@ class Account:
         self.given = dict(given)
         self.options = self.cloud.options_class.load(given)
 
+    def with_options(self, options: Mapping[str, Any]) -> Account:
+        return Account(self.cloud.name, {**self.given, **options})
+
+    def deadline(
+        self, option: Literal["start_timeout", "close_timeout"] = "start_timeout"
+    ) -> Deadline:
+        """Each call to the cloud goes through one, since an API may hang."""
+        return Deadline(getattr(self.options, option), option=option)
+
     def provider(self, name: str | None = None) -> Provider:
         """With a ``name``, for where that cluster's record says that it is."""
         options = self.options
@@ -42,7 +52,7 @@ class Account:
 
     def find(self, name: str) -> tuple[Provider, list[VM]]:
         provider = self.provider(name)
-        return provider, finding.vms_of(provider, name)
+        return provider, self.deadline().call(finding.vms_of, provider, name)
 
     def records(self) -> dict[str, store.Record]:
         return {r.cluster.id: r for r in store.records() if r.cloud == self.cloud.section}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import builtins
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -13,17 +13,34 @@ from typing import (
     Literal,
     ParamSpec,
     Protocol,
+    TextIO,
     cast,
     overload,
 )
 
 from dask_vmprovider._support.threads import in_thread
-from dask_vmprovider.manage import operations, queries
+from dask_vmprovider.abilities import Finding
+from dask_vmprovider.manage import access, logs, maintenance, operations, queries, scripts
+from dask_vmprovider.manage.access import Tunnel
 from dask_vmprovider.manage.account import Account
-from dask_vmprovider.manage.views import Details, Node, Page, Preempted, Summary, Utilization
-from dask_vmprovider.model import WORKER
+from dask_vmprovider.manage.logs import LogStream
+from dask_vmprovider.manage.views import (
+    Details,
+    Elsewhere,
+    Node,
+    Page,
+    Preempted,
+    StartedScript,
+    Summary,
+    Utilization,
+)
+from dask_vmprovider.model import SCHEDULER, VM, WORKER, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
+from dask_vmprovider.provider import Site
+from dask_vmprovider.session.groups import Plan
+from dask_vmprovider.session.jobs import KEEP_OUTPUT, AnyPath
+from dask_vmprovider.session.logs import Moment
 from dask_vmprovider.ui.report import Report
 from dask_vmprovider.ui.report.model import Change
 
@@ -63,6 +80,9 @@ def _sync_or_async(method: Callable[Concatenate[Any, _P], _R]) -> _Method[_P, _R
 
 class Manager(Generic[_IsAsync]):
     """The clusters of one project or region, whoever started them.
+
+    If the cloud's API hangs, a method raises ``TransientError`` after ``start_timeout``.
+    ``delete`` and ``reap`` give up after ``close_timeout``.
 
     Parameters
     ----------
@@ -128,6 +148,17 @@ class Manager(Generic[_IsAsync]):
         return self._call(queries.page, page_size, page_token, owner, ended)
 
     @_sync_or_async
+    def list_elsewhere(self) -> builtins.list[Elsewhere]:
+        """List the clusters that this computer knows in the cloud's other projects or regions.
+
+        Returns
+        -------
+        list of Elsewhere
+            Those that may still run, going by their records. ``list`` does not show them.
+        """
+        return self._call(queries.elsewhere)
+
+    @_sync_or_async
     def get(self, name: str) -> Summary:
         """Look up one cluster by the cloud's labels. This needs none of its keys.
 
@@ -166,13 +197,18 @@ class Manager(Generic[_IsAsync]):
         return self._call(queries.details, name)
 
     @_sync_or_async
-    def create(self, /, name: str | None = None, **options: Any) -> Summary:
+    def create(
+        self, /, name: str | None = None, *, adapt: tuple[int, int] | None = None, **options: Any
+    ) -> Summary:
         """Start a cluster and leave it running.
 
         Parameters
         ----------
         name
             The cluster's name. By default one is made up.
+        adapt
+            The fewest and the most worker VMs, between which the cluster follows the demand.
+            This implies ``detached=True``, since something has to do the scaling.
         **options
             Cluster options, which override the manager's.
 
@@ -181,7 +217,7 @@ class Manager(Generic[_IsAsync]):
         Summary
             The new cluster.
         """
-        return self._call(operations.create, {**options, "name": name} if name else options)
+        return self._call(operations.create, adapt, {**options, "name": name} if name else options)
 
     @_sync_or_async
     def update(
@@ -193,6 +229,7 @@ class Manager(Generic[_IsAsync]):
         spot: bool | str | None = None,
         group: str = WORKER,
         wait: bool = False,
+        force: bool = False,
     ) -> None:
         """Resize a worker group, or change whether it uses spot VMs.
 
@@ -210,8 +247,10 @@ class Manager(Generic[_IsAsync]):
             The worker group to change.
         wait
             Return only when the new workers have joined and the surplus ones have gone.
+        force
+            With a fixed ``size``, delete the surplus VMs without draining them.
         """
-        return self._call(operations.update, name, group, size, maximum, spot, wait)
+        return self._call(operations.update, name, group, size, maximum, spot, wait, force)
 
     @_sync_or_async
     def delete(self, name: str) -> Summary:
@@ -424,6 +463,323 @@ class Manager(Generic[_IsAsync]):
             Its VMs, cost, tasks and errors, to save as JSON or as one HTML page.
         """
         return self._call(queries.report_of, name)
+
+    @_sync_or_async
+    def logs(
+        self,
+        name: str,
+        *,
+        follow: bool = False,
+        nodes: str | Iterable[str] = (),
+        source: Literal["system", "dask"] | None = None,
+        since: Moment = None,
+        until: Moment = None,
+        errors_only: bool = False,
+    ) -> LogStream:
+        """Read the logs of a running cluster's VMs, those of VMs that have died too.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        follow
+            Go on with new lines until the cluster ends or the stream is closed.
+        nodes
+            Only these VMs or groups, such as "worker-3" or "scheduler".
+        source
+            Only the boot and the install ("system"), or only Dask's processes ("dask").
+        since
+            A datetime, a timestamp, or an age such as "10 minutes".
+        until
+            The same. It cannot be combined with ``follow``.
+        errors_only
+            Only errors and tracebacks.
+
+        Returns
+        -------
+        LogStream
+            A ``LogLine`` for each line, oldest first.
+        """
+        return self._call(logs.stream, name, follow, nodes, source, since, until, errors_only)
+
+    @_sync_or_async
+    def run_script(
+        self,
+        /,
+        script: AnyPath,
+        args: Sequence[object] = (),
+        *,
+        files: Iterable[AnyPath] = (),
+        output: str | None = None,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> int:
+        """Run a script on a new cluster, print its output, and delete the cluster.
+
+        Parameters
+        ----------
+        script
+            The path of a Python script. It runs on the scheduler's VM, where ``Client()`` finds
+            the cluster.
+        args
+            Its command-line arguments.
+        files
+            Files and folders to put beside it.
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        adapt
+            The fewest and the most worker VMs, between which the cluster follows the demand.
+        **options
+            Cluster options, which override the manager's.
+
+        Returns
+        -------
+        int
+            The script's exit status.
+        """
+        return self._call(scripts.run, script, args, files, output, adapt, options)
+
+    @_sync_or_async
+    def start_script(
+        self,
+        /,
+        script: AnyPath,
+        args: Sequence[object] = (),
+        *,
+        files: Iterable[AnyPath] = (),
+        output: str | None = None,
+        keep_output: float | str = KEEP_OUTPUT,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> StartedScript:
+        """Start a script on a new detached cluster, which removes itself when the script ends.
+
+        Parameters
+        ----------
+        script
+            The path of a Python script. It runs on the scheduler's VM, where ``Client()`` finds
+            the cluster.
+        args
+            Its command-line arguments.
+        files
+            Files and folders to put beside it.
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        keep_output
+            With no ``output``, how long the scheduler's VM then stays for ``script_output``.
+        adapt
+            The fewest and the most worker VMs, between which the cluster follows the demand.
+        **options
+            Cluster options, which override the manager's.
+
+        Returns
+        -------
+        StartedScript
+            The cluster, and what it costs to keep the output on it.
+        """
+        return self._call(scripts.start, script, args, files, output, keep_output, adapt, options)
+
+    @_sync_or_async
+    def has_script(self, name: str) -> bool:
+        """Ask a running cluster whether it has been given a script.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+
+        Returns
+        -------
+        bool
+            True if a script runs on it, or has run.
+        """
+        return self._call(scripts.exists, name)
+
+    @_sync_or_async
+    def script_output(
+        self,
+        name: str,
+        *,
+        follow: bool = False,
+        timeout: float | str | None = None,
+        output: str | None = None,
+        out: TextIO | None = None,
+        err: TextIO | None = None,
+    ) -> int | None:
+        """Print the output of a cluster's latest script, from its beginning.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        follow
+            Go on until the script ends.
+        timeout
+            How long to follow at most.
+        output
+            The URL that the script was started with. It is read if the cluster has gone.
+        out
+            Where its standard output goes. By default ``sys.stdout``.
+        err
+            Where its standard error goes. By default ``sys.stderr``.
+
+        Returns
+        -------
+        int or None
+            Its exit status, or None if it still runs.
+
+        Raises
+        ------
+        WaitTimeoutError
+            If it still runs after ``timeout``. It is left running.
+        """
+        return self._call(scripts.copy_output, name, follow, timeout, output, out, err)
+
+    @_sync_or_async
+    def dashboard(self, name: str, *, port: int = 0) -> Tunnel:
+        """Open a tunnel to a cluster's dashboard. It does not keep an idle cluster alive.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        port
+            The port on this computer's loopback. By default a free one.
+
+        Returns
+        -------
+        Tunnel
+            It has the ``url``. Close it when you are done.
+        """
+        return self._call(access.dashboard, name, port)
+
+    @_sync_or_async
+    def ssh_command(self, name: str, node: str = SCHEDULER) -> builtins.list[str]:
+        """Give the command that opens a shell on a VM. This needs none of the cluster's keys.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        node
+            The VM's name, "scheduler", or its group and number, as in "worker-3".
+
+        Returns
+        -------
+        list of str
+            The program and its arguments.
+
+        Raises
+        ------
+        ConfigurationError
+            If the VM takes no login. The message says which options would allow one.
+        """
+        return self._call(access.ssh_command, name, node)
+
+    @_sync_or_async
+    def export(self, name: str) -> str:
+        """Give the record with which another computer can use a cluster.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+
+        Returns
+        -------
+        str
+            For ``adopt`` or ``from_name``. It is a secret: it lets one run code on the cluster.
+        """
+        return self._call(access.export, name)
+
+    @_sync_or_async
+    def adopt(self, name: str, record: str) -> Summary:
+        """Save an exported record on this computer, and check that it opens this cluster.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        record
+            What ``export`` gave on the other computer.
+
+        Returns
+        -------
+        Summary
+            The cluster, whose keys this computer now has.
+        """
+        return self._call(access.adopt, name, record)
+
+    @_sync_or_async
+    def plan(self, /, **options: Any) -> Plan:
+        """Work out what ``create`` would launch, and its price. This creates nothing.
+
+        Parameters
+        ----------
+        **options
+            Cluster options, which override the manager's.
+
+        Returns
+        -------
+        Plan
+            The machines of each group, and the hourly price.
+        """
+        return self._call(maintenance.plan, options)
+
+    @_sync_or_async
+    def diagnose(self) -> builtins.list[Finding]:
+        """Check that a cluster with the manager's options could start. This creates nothing.
+
+        Returns
+        -------
+        list of Finding
+            One for each check of credentials, APIs, permissions, network, quota and the folder
+            of records. One that has not passed has its ``fix``.
+        """
+        return self._call(maintenance.diagnose)
+
+    @_sync_or_async
+    def reap(
+        self,
+        *,
+        dry_run: bool = False,
+        firewalls: bool = False,
+        only: Iterable[VM | Resource] | None = None,
+    ) -> builtins.list[VM | Resource]:
+        """Delete what clusters that have ended left behind.
+
+        Parameters
+        ----------
+        dry_run
+            Only find it.
+        firewalls
+            Add the shared firewall rules that no VM uses.
+        only
+            What a dry run returned, or a part of it. Nothing else is deleted, and of this only
+            what is still left over.
+
+        Returns
+        -------
+        list of VM or Resource
+            What was deleted, or would be.
+
+        Raises
+        ------
+        LeakError
+            If something could not be deleted. The message names it.
+        """
+        return self._call(maintenance.reap, dry_run, firewalls, only)
+
+    @_sync_or_async
+    def site(self) -> Site:
+        """Say where the manager looks, which may come from the cloud's own configuration.
+
+        Returns
+        -------
+        Site
+            Its ``description`` is for people, and its ``location`` has the options that name it.
+        """
+        return self._call(queries.site)
 
     def __repr__(self) -> str:
         return f"Manager({self._account.cloud.name!r})"

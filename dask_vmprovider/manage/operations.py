@@ -18,7 +18,7 @@ from dask_vmprovider.manage import describe
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account
 from dask_vmprovider.manage.views import Preempted, Summary
 from dask_vmprovider.model import SCHEDULER, SpotPolicy
-from dask_vmprovider.options import values
+from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.cluster import SPOT_ALIAS, spot_policy
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.session import changes, close, notices, pausing, teardown, waits
@@ -33,14 +33,23 @@ _SLACK_SECONDS = 60
 
 
 @contextlib.contextmanager
-def started(account: Account, options: Mapping[str, Any]) -> Iterator[VMCluster]:
+def started(account: Account, adapt: tuple[int, int] | None) -> Iterator[VMCluster]:
     """A new cluster, which is deleted afterwards unless it has been detached."""
-    cluster = account.cloud.cluster_class(**{**account.given, **options})
+    bounds = None if adapt is None else checked("adapt", _bounds, adapt)
+    cluster = account.cloud.cluster_class(**{"progress": "none", **account.given})
     try:
+        if bounds:
+            cluster.adapt(minimum=bounds[0], maximum=bounds[1])
         yield cluster
     finally:
         if cluster._session.phase is not Phase.DETACHED:
             cluster.shutdown()
+
+
+def detached_for(wish: str, account: Account) -> Account:
+    if "detached" in account.given and not account.options.detached:
+        raise ConfigurationError(f"{wish} needs a detached cluster.", "Drop detached=False.")
+    return account.with_options({"detached": True})
 
 
 def leave_running(account: Account, cluster: VMCluster) -> Summary:
@@ -58,8 +67,9 @@ def leave_running(account: Account, cluster: VMCluster) -> Summary:
     return dataclasses.replace(summary, state="running")
 
 
-def create(account: Account, options: Mapping[str, Any]) -> Summary:
-    with started(account, {"progress": "none", **account.given, **options}) as cluster:
+def create(account: Account, adapt: tuple[int, int] | None, options: Mapping[str, Any]) -> Summary:
+    account = account.with_options(options)
+    with started(detached_for("adapt", account) if adapt else account, adapt) as cluster:
         return leave_running(account, cluster)
 
 
@@ -71,10 +81,13 @@ def update(
     maximum: int | None,
     spot: bool | str | None,
     wait: bool,
-    force: bool = False,
+    force: bool,
 ) -> None:
     if size is None and maximum is None and spot is None:
         raise ConfigurationError("There is nothing to change.", "Give size, maximum or spot.")
+    force = checked("force", parse.boolean, force)
+    if force and (size is None or maximum is not None):
+        raise ConfigurationError("force is for a fixed size.", "Give size, and no maximum.")
     size = None if size is None else checked("size", values.vm_count, size)
     maximum = None if maximum is None else checked("maximum", values.vm_count, maximum)
     market = None if spot is None else checked("spot", _market, spot)
@@ -98,7 +111,7 @@ def update(
 
 def delete(account: Account, name: str) -> Summary:
     """Needs no keys. With them, the cluster's history and report are saved first."""
-    deadline = Deadline(account.options.close_timeout, option="close_timeout")
+    deadline = account.deadline("close_timeout")
     provider, vms = deadline.call(account.find, name)
     cluster_id = vms[0].cluster_id
     summary = describe.summary(account.cloud.name, vms, account.records().get(cluster_id))
@@ -158,6 +171,15 @@ def resume(account: Account, name: str) -> None:
 def _node(session: Session, node: str) -> str:
     session.check_running()
     return describe.pick(list(session.snapshot().claims), node)
+
+
+def _bounds(value: Any) -> tuple[int, int]:
+    if not (isinstance(value, tuple | list) and len(value) == 2):
+        raise ValueError("must be a minimum and a maximum, such as (0, 20)")
+    least, most = map(values.vm_count, value)
+    if least > most:
+        raise ValueError("has a minimum above its maximum")
+    return least, most
 
 
 def _market(spot: Any) -> SpotPolicy:

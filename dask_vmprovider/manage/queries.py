@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import time
 from typing import Any
 
@@ -19,11 +20,11 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.manage import describe
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account, remember
-from dask_vmprovider.manage.views import Details, Node, Page, Summary, Usage, Utilization
+from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Summary, Usage, Utilization
 from dask_vmprovider.model import VM, VMState, slug
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.provider import Provider
+from dask_vmprovider.provider import Provider, Site
 from dask_vmprovider.session import notices, recorded_options
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.history import History
@@ -37,22 +38,33 @@ _ASKED_AT_ONCE = 8
 
 def summaries(account: Account, owner: str | None = None, ended: bool = False) -> list[Summary]:
     provider, records, cloud = account.provider(), account.records(), account.cloud.name
+    deadline = account.deadline()
     by_id: dict[str, list[VM]] = {}
-    for vm in provider.list_vms(None):
+    for vm in deadline.call(provider.list_vms, None):
         if vm.state is not VMState.DELETING:
             by_id.setdefault(vm.cluster_id, []).append(vm)
     found = [describe.summary(cloud, vms, records.get(key)) for key, vms in by_id.items()]
     for key, record in records.items() if ended else ():
         if key not in by_id and (
-            record.has_ended or (not record.holder and is_at(record, provider))
+            record.has_ended or (not record.holder and deadline.call(_is_at, record, provider))
         ):
             found.append(describe.summary_of_ended(cloud, record))
     return sorted((s for s in found if owner is None or s.owner == slug(owner)), key=_place)
 
 
-def is_at(record: store.Record, provider: Provider) -> bool:
-    """Whether the provider's listings would show this cluster."""
-    return clouds.named(record.cloud).same_listing(record.location, provider.site().location)
+def site(account: Account) -> Site:
+    return account.deadline().call(account.provider().site)
+
+
+def elsewhere(account: Account) -> list[Elsewhere]:
+    provider, deadline = account.provider(), account.deadline()
+    return [
+        Elsewhere(record.cluster.name, record.cluster.id, dict(record.location))
+        for record in account.records().values()
+        if not record.has_ended
+        and (record.expires or math.inf) > time.time()
+        and not deadline.call(_is_at, record, provider)
+    ]
 
 
 def page(account: Account, size: int, token: str | None, owner: str | None, ended: bool) -> Page:
@@ -71,10 +83,12 @@ def get(account: Account, name: str) -> Summary:
 def details(account: Account, name: str) -> Details:
     provider, vms = account.find(name)
     cluster = _summary(account, vms)
-    found = Details(cluster, describe.listed_nodes(vms), _console_url(provider, cluster.id))
+    found = Details(
+        cluster, describe.listed_nodes(vms), _console_url(account, provider, cluster.id)
+    )
     try:
         with account.watch(cluster.id) as session:
-            return _with_insight(found, session)
+            return _with_insight(account, found, session)
     except CANNOT_BE_ASKED as error:
         return dataclasses.replace(found, note=error.summary)
 
@@ -120,19 +134,20 @@ def with_room(account: Account, cpus: Any, memory: Any, gpus: Any, one_node: boo
 
 def console_url(account: Account, name: str) -> str | None:
     provider, vms = account.find(name)
-    return _console_url(provider, vms[0].cluster_id)
+    return _console_url(account, provider, vms[0].cluster_id)
 
 
 def report_of(account: Account, name: str) -> report.Report:
     try:
         with account.watch(name) as session:
             remember(session)
-            return report.of_session(session)
+            return account.deadline().call(report.of_session, session)
     except (ClusterNotFoundError, ClusterEndedError) as error:
         record = _record_of_ended(account, name, error)
     options = recorded_options.options_of(record, account.cloud.options_class, account.given)
     provider = account.cloud.provider_class(options)
-    return report.of_record(record, provider, options, record.ended or _ENDED_UNSEEN)
+    ended = record.ended or _ENDED_UNSEEN
+    return account.deadline().call(report.of_record, record, provider, options, ended)
 
 
 def history(account: Account, name: str, node: str | None) -> list[Change]:
@@ -150,9 +165,9 @@ def history(account: Account, name: str, node: str | None) -> list[Change]:
     return [change for change in changes if change.vm == wanted]
 
 
-def _with_insight(found: Details, session: Session) -> Details:
+def _with_insight(account: Account, found: Details, session: Session) -> Details:
     now = session.snapshot()
-    past = session.history().priced(session.provider, session.options)
+    past = account.deadline().call(session.history().priced, session.provider, session.options)
     found = dataclasses.replace(
         found,
         cost=past.cost(time.time()) if past.billing else None,
@@ -175,19 +190,28 @@ def _with_insight(found: Details, session: Session) -> Details:
 
 def _record_of_ended(account: Account, name: str, error: VMProviderError) -> store.Record:
     record = store.latest(account.cloud.section, name)
-    if record is None or not (record.has_ended or is_at(record, account.provider(name))):
+    if record is None or not (
+        record.has_ended or account.deadline().call(_is_at, record, account.provider(name))
+    ):
         raise error
     if record.holder and not record.has_ended:
         raise ConfigurationError(f"The cluster {name!r} is starting or ending.", "Try again soon.")
     return record
 
 
+def _is_at(record: store.Record, provider: Provider) -> bool:
+    """Whether the provider's listings would show this cluster."""
+    return clouds.named(record.cloud).same_listing(record.location, provider.site().location)
+
+
 def _summary(account: Account, vms: list[VM]) -> Summary:
     return describe.summary(account.cloud.name, vms, account.records().get(vms[0].cluster_id))
 
 
-def _console_url(provider: Provider, cluster_id: str) -> str | None:
-    return provider.console_url(cluster_id) if isinstance(provider, Helpdesk) else None
+def _console_url(account: Account, provider: Provider, cluster_id: str) -> str | None:
+    if not isinstance(provider, Helpdesk):
+        return None
+    return account.deadline().call(provider.console_url, cluster_id)
 
 
 def _place(cluster: Summary) -> list[str]:

@@ -28,6 +28,8 @@ class Summary:
 
 @dataclass(frozen=True)
 class Page:
+    """Some clusters. A loop over the page goes through them."""
+
     clusters: list[Summary]
     next_token: str | None
     """Pass it to ``list`` for the next page. None on the last."""
@@ -41,6 +43,8 @@ class Page:
 
 @dataclass(frozen=True)
 class Amount:
+    """How much there is of one resource."""
+
     total: float = 0
     used: float = 0
     free: float = 0
@@ -67,12 +71,16 @@ class Usage:
 
 @dataclass(frozen=True)
 class Utilization(Usage):
+    """A whole cluster's ``Usage``, and the work that waits."""
+
     queued_tasks: int = 0
     """Ready to run, and waiting for a thread or a resource."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """One VM of a cluster."""
+
     name: str
     group: str
     state: str
@@ -88,6 +96,8 @@ class Node:
 
 @dataclass(frozen=True)
 class WorkerGroup:
+    """Worker VMs of one kind, which are scaled together."""
+
     name: str
     size: int
     """The VMs that are wanted."""
@@ -102,6 +112,8 @@ class WorkerGroup:
 
 @dataclass(frozen=True)
 class Details:
+    """All that is known of a cluster."""
+
     cluster: Summary
     nodes: list[Node]
     console_url: str | None
@@ -117,9 +129,49 @@ class Details:
 
 @dataclass(frozen=True)
 class Preempted:
+    """What ``preempt`` has done."""
+
     cancelled: int
     """Futures."""
     restarted: list[str]
     """Workers. The results that only they held are computed again."""
     still_busy: list[str]
     """Workers with no nanny, whose running tasks go on to their end."""
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """A cluster in another project or region, as this computer has it on record."""
+
+    name: str
+    id: str
+    location: dict[str, str]
+    """The options for a ``Manager`` that finds it."""
+
+
+@dataclass(frozen=True)
+class LogLine:
+    """A line of a VM's log, with no terminal escapes."""
+
+    time: float
+    vm: str
+    source: str
+    """``"system"`` for the boot and the install, or ``"dask"``."""
+    error: bool
+    """Whether it is part of an error or a traceback."""
+    text: str
+
+
+@dataclass(frozen=True)
+class StartedScript:
+    """A script that runs on a detached cluster."""
+
+    cluster: Summary
+    output: str | None
+    """Where its output and status will be stored."""
+    keep_output: float
+    """For how many seconds the scheduler's VM stays after the script, if nothing is stored."""
+    keep_output_cost: float | None
+    """What that stay costs, in USD. It is looked up only if there is no ``output``."""
+    note: str = ""
+    """Why the price could not be looked up."""

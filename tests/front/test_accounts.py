@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask
@@ -10,9 +11,10 @@ import pytest
 import yaml
 
 from dask_vmprovider import Manager, store
-from dask_vmprovider.errors import ClusterNotFoundError, ConfigurationError
+from dask_vmprovider.errors import ClusterNotFoundError, ConfigurationError, TransientError
 from dask_vmprovider.model import ClusterIdentity
 from tests.clouds import KINDS
+from tests.faults.test_hung_api import PATIENCE, hanging
 from tests.front.kit import HOSTILE, assert_inert, plant
 from tests.kit import LARGE_TYPE, MACHINE_OPTION, assert_nothing_left, until
 
@@ -80,6 +82,71 @@ def test_reap_shows_what_is_left_and_asks(cloud, vm):
     until(lambda: [cluster["name"] for cluster in vm.json("ls")] == ["alive"])
 
 
+def test_reap_takes_only_what_was_shown(cloud):
+    manager, shown = Manager(cloud.kind), plant(cloud, "shown", workers=0)
+    cloud.stop(cloud.vms[-1])
+    found = manager.reap(dry_run=True)
+    later = plant(cloud, "later", workers=0)
+    cloud.stop(cloud.vms[-1])
+
+    assert manager.reap(only=[]) == []
+    assert [each.cluster_id for each in manager.reap(only=found)] == [shown.id]
+    until(lambda: [cluster.id for cluster in manager.list()] == [later.id])
+
+
+@pytest.mark.slow
+def test_no_call_outwaits_an_api_that_hangs(cloud):
+    plant(cloud, "there")
+    manager = Manager(cloud.kind, start_timeout=0.1, close_timeout=0.1)
+    by_name = "get details nodes utilization report history logs dashboard export ssh_command"
+    calls = [(name, "there") for name in (*by_name.split(), "pause", "delete", "script_output")]
+    calls += [("list",), ("with_room",), ("plan",), ("reap",)]
+    with ThreadPoolExecutor(len(calls) + 1) as pool, hanging(cloud):
+        findings = pool.submit(manager.diagnose)
+        ends = {name: pool.submit(getattr(manager, name), *args) for name, *args in calls}
+        raised = {name: type(end.exception(PATIENCE)) for name, end in ends.items()}
+        assert "did not answer" in findings.result(PATIENCE)[0].detail
+    assert raised == dict.fromkeys(ends, TransientError)
+
+
+@pytest.mark.parametrize(
+    ("method", "args", "keywords", "said"),
+    [
+        ("create", (), {"adapt": 3}, "a minimum and a maximum"),
+        ("create", (), {"adapt": (3, 1)}, "above its maximum"),
+        ("create", (), {"adapt": (0, 10**6)}, "'adapt'"),
+        ("create", (), {"adapt": (0, 1), "detached": False}, "needs a detached"),
+        ("update", ("a",), {"maximum": 3, "force": True}, "fixed size"),
+        ("run_script", ("absent.py",), {}, "no file"),
+        ("run_script", (__file__,), {"files": "absent"}, "no file 'absent'"),
+        ("start_script", (__file__,), {"detached": False}, "needs a detached"),
+        ("start_script", (__file__,), {"keep_output": "long"}, "'keep_output'"),
+        ("script_output", ("a",), {"timeout": 3}, "Drop timeout"),
+        ("logs", ("a",), {"follow": True, "until": "1 hour"}, "no end"),
+        ("logs", ("a",), {"since": "lately"}, "no time"),
+        ("dashboard", ("a",), {"port": 70000}, "'port'"),
+        ("reap", (), {"only": ["i-0123"]}, "dry_run"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_anything_starts(local, method, args, keywords, said):
+    with pytest.raises(ConfigurationError, match=said):
+        getattr(local, method)(*args, **keywords)
+    assert not local.list(ended=True)
+
+
+def test_a_file_that_is_huge_or_no_text_is_refused(vm, tmp_path):
+    settings = Path(os.environ["DASK_CONFIG"], "vmprovider-local.yaml")
+    settings.parent.mkdir(exist_ok=True)
+    doctor = ("doctor", "--cloud", "local", "--n-workers", 1, "--write")
+    adopt = ("export", "a", "--cloud", "local", "--adopt", settings)
+    settings.write_bytes(b"\xff\xfe")
+    assert "holds something else" in vm(*doctor, status=2).stderr
+    assert "The exported record" in vm(*adopt, status=1).stderr
+    os.truncate(settings, 2**30)
+    assert "Larger than 16 MiB" in vm(*doctor, status=1).stderr
+    assert "larger than 16 MiB" in vm(*adopt, status=2).stderr
+
+
 def test_a_cluster_in_another_region_is_pointed_at_and_not_called_ended(start_cloud, vm):
     start_cloud("ec2", guests="none")
     store.create(
@@ -131,6 +198,7 @@ def test_flags_and_pairs_become_options(cloud, vm):
         ("up --cloud local --adapt 0:1 --no-detached", "needs a detached"),
         ("scale --cloud local x", "SIZE"),
         ("down --cloud local", "--all"),
+        ("logs --cloud local x --since lately", "--since='lately' is no time"),
         ("logs --cloud local x --source script --errors-only", "no filter"),
     ],
 )

@@ -1,13 +1,17 @@
 """Managing clusters that run."""
 
+import asyncio
+import io
+import socket
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
 from distributed import Client
 
 from dask_vmprovider import Manager
-from dask_vmprovider.errors import ConfigurationError, VMProviderWarning
+from dask_vmprovider.errors import ConfigurationError, VMProviderWarning, WaitTimeoutError
 from tests.kit import CHEAP, assert_nothing_left, until
 
 
@@ -84,3 +88,43 @@ async def test_a_cluster_that_no_client_holds(cloud, launch):
     first = await manager.history("kept", "worker-0")
     assert (first[0].state, first[-1].state) == ("requested", "deleted")
     assert first[-1].reason == "scaled down"
+
+
+async def test_a_scripts_cluster_is_watched_and_then_let_go_of(local, tmp_path):
+    manager = Manager("local", asynchronous=True, prices={"process": 2}, **CHEAP)
+    script, gate = tmp_path / "job.py", tmp_path / "gate"
+    script.write_text(
+        "import os, sys, time\n"
+        "print('waiting', flush=True)\n"
+        "while not os.path.exists(sys.argv[1]): time.sleep(0.1)\n"
+        "sys.exit('through')\n"
+    )
+    started = await manager.start_script(script, [gate], name="job", keep_output="30 minutes")
+    assert (started.cluster.name, started.keep_output, started.keep_output_cost) == ("job", 1800, 1)
+    assert await manager.has_script("job")
+    with pytest.raises(WaitTimeoutError):
+        await manager.script_output("job", follow=True, timeout=0.1, out=io.StringIO())
+
+    with await manager.dashboard("job") as tunnel:
+        with urllib.request.urlopen(f"{tunnel.url}/health") as reply:
+            assert reply.read() == b"ok"
+        port = int(tunnel.url.rpartition(":")[2])
+        with pytest.raises(ConfigurationError, match=f"Port {port} cannot be used"):
+            await manager.dashboard("job", port=port)
+        waiting = asyncio.create_task(asyncio.to_thread(tunnel.wait))
+    await asyncio.wait_for(waiting, 60)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", port))
+
+    so_far = list(local.logs("job", nodes="scheduler", source="system"))
+    assert {line.source for line in so_far} == {"system"}
+    stream, followed = await manager.logs("job", source="system", follow=True), []
+    async for line in stream:
+        followed.append(line)
+        stream.close()
+    assert followed[: len(so_far)] == so_far
+
+    gate.touch()
+    out, err = io.StringIO(), io.StringIO()
+    assert await manager.script_output("job", follow=True, out=out, err=err) == 1
+    assert (out.getvalue(), err.getvalue()) == ("waiting\n", "through\n")

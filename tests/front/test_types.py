@@ -31,6 +31,20 @@ RESULTS = {
     "console_url('a')": "str | None",
     "history('a')": "list[Change]",
     "report('a')": "Report",
+    "list_elsewhere()": "list[Elsewhere]",
+    "logs('a', follow=True, nodes='worker-0', since='1 hour')": "LogStream",
+    "run_script('a.py', ['-v'], adapt=(0, 4), spot=True)": "int",
+    "start_script('a.py', keep_output='1 hour')": "StartedScript",
+    "has_script('a')": "bool",
+    "script_output('a', follow=True, timeout='1 hour')": "int | None",
+    "dashboard('a', port=8787)": "Tunnel",
+    "ssh_command('a')": "list[str]",
+    "export('a')": "str",
+    "adopt('a', 'secret')": "Summary",
+    "plan(n_workers=2)": "Plan",
+    "diagnose()": "list[Finding]",
+    "reap(dry_run=True)": "list[VM | Resource]",
+    "site()": "Site",
 }
 
 # Under --strict, a "type: ignore" on a line that has no such error is itself an error.
@@ -39,7 +53,13 @@ from collections.abc import Coroutine
 from typing import Any, Literal, assert_type
 
 from dask_vmprovider import Manager
-from dask_vmprovider.manage.views import Details, Node, Page, Preempted, Summary, Utilization
+from dask_vmprovider.abilities import Finding
+from dask_vmprovider.manage import LogStream, Tunnel
+from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Preempted, StartedScript
+from dask_vmprovider.manage.views import Summary, Utilization
+from dask_vmprovider.model import VM, Resource
+from dask_vmprovider.provider import Site
+from dask_vmprovider.session.groups import Plan
 from dask_vmprovider.ui.report import Report
 from dask_vmprovider.ui.report.model import Change
 

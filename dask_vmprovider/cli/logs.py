@@ -1,0 +1,86 @@
+"""``logs``."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import sys
+import time
+from typing import Any, TextIO, cast
+
+import click
+
+from dask_vmprovider.agent.journal import printable
+from dask_vmprovider.cli import output
+from dask_vmprovider.cli.command import Invocation, command, naming_flag
+from dask_vmprovider.manage.views import LogLine
+
+
+@command()
+@click.argument("cluster")
+@click.option("-f", "--follow", is_flag=True, help="Go on until the cluster or the script ends.")
+@click.option(
+    "--source",
+    type=click.Choice(["script", "vms", "system", "dask"]),
+    help="vms is system and dask. By default the script, if there is one and no filter is given.",
+)
+@click.option("--node", "nodes", multiple=True, help="Only this VM or group, such as worker-0.")
+@click.option("--since", metavar="TIME", help='An ISO time, or an age such as "10 minutes".')
+@click.option("--until", metavar="TIME", help="The same.")
+@click.option("--errors-only", is_flag=True, help="Only errors and tracebacks.")
+@click.option("--output", "url", metavar="URL", help="The script's, for once the cluster is gone.")
+@click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
+def logs(
+    call: Invocation,
+    cluster: str,
+    follow: bool,
+    source: str | None,
+    url: str | None,
+    as_json: bool,
+    **filters: Any,
+) -> None:
+    """Print the VMs' logs, or a script's output."""
+    of_vms = as_json or any(filters.values()) or source not in (None, "script")
+    if of_vms and (url or source == "script"):
+        raise click.UsageError("A script's output takes no filter, and no --json.")
+    if follow and filters["until"]:
+        raise click.UsageError("Give either --follow or --until.")
+    if not (url or source == "script"):
+        if of_vms or not call.manager.has_script(cluster):
+            filters["source"] = None if source == "vms" else source
+            return _print_lines(call, cluster, follow, as_json, filters)
+        output.say("This is its script's output. --source vms gives the VMs' logs.")
+    out, err = (cast(TextIO, _Printable(stream)) for stream in (sys.stdout, sys.stderr))
+    with naming_flag("`output`", "--output"):
+        call.manager.script_output(cluster, follow=follow, output=url, out=out, err=err)
+    return None
+
+
+class _Printable(io.TextIOBase):
+    """Passes text on without its terminal escapes."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        self._stream.flush()
+        return len(text)
+
+
+def _print_lines(
+    call: Invocation, cluster: str, follow: bool, as_json: bool, filters: dict[str, Any]
+) -> None:
+    with naming_flag("since=", "--since="):
+        lines = call.manager.logs(cluster, follow=follow, **filters)
+    with lines:
+        for line in lines:
+            output.show(json.dumps(dataclasses.asdict(line)) if as_json else _format(line))
+    if follow:
+        output.say("The cluster has ended.")
+
+
+def _format(line: LogLine) -> str:
+    at = time.strftime("%H:%M:%S", time.localtime(line.time))
+    return f"{at} {line.vm.split('-', 2)[-1]} | {line.text}"

@@ -1,0 +1,64 @@
+"""What concerns a project or region as a whole: checks, plans and leftovers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dask_vmprovider import store
+from dask_vmprovider.abilities import Finding, Helpdesk
+from dask_vmprovider.errors import ConfigurationError, TransientError
+from dask_vmprovider.manage.account import Account
+from dask_vmprovider.model import VM, Resource
+from dask_vmprovider.options import parse
+from dask_vmprovider.options.declare import checked
+from dask_vmprovider.session import groups, reaper, teardown
+
+
+def diagnose(account: Account) -> list[Finding]:
+    provider = account.provider()
+    if not isinstance(provider, Helpdesk):
+        return [Finding("cloud", True, "A local cluster needs no account."), _records()]
+    try:
+        return [*account.deadline().call(provider.diagnose), _records()]
+    except TransientError as error:
+        return [Finding("cloud", False, error.cause, error.remedy), _records()]
+
+
+def plan(account: Account, options: Mapping[str, Any]) -> groups.Plan:
+    asked = account.with_options(options)
+    return asked.deadline().call(groups.plan, asked.options, asked.provider())
+
+
+def reap(
+    account: Account, dry_run: bool, firewalls: bool, only: Iterable[VM | Resource] | None
+) -> list[VM | Resource]:
+    dry_run = checked("dry_run", parse.boolean, dry_run)
+    firewalls = checked("firewalls", parse.boolean, firewalls)
+    ids = None if only is None else {_id_of(each) for each in only}
+    provider = account.provider()
+    found = account.deadline("close_timeout").call(reaper.reap, provider, True, firewalls)
+    found = [each for each in found if ids is None or each.id in ids]
+    if not dry_run:
+        teardown.remove_all(provider, found, account.options.close_timeout)
+    return found
+
+
+def _id_of(thing: object) -> str:
+    if not isinstance(thing, VM | Resource):
+        raise ConfigurationError(
+            f"The argument 'only' has a {type(thing).__name__}.",
+            "Pass what reap(dry_run=True) returned, or a part of it.",
+        )
+    return thing.id
+
+
+def _records() -> Finding:
+    try:
+        folder = store.state_folder("clusters")
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} cannot be written")
+    except OSError as error:
+        return Finding("records", False, str(error), "Set DASK_VM_HOME to a folder of yours.")
+    return Finding("records", True, f"They are kept in {folder}.")
