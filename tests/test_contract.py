@@ -9,6 +9,7 @@ import uuid
 
 import pytest
 
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.errors import MachineTypeError
 from dask_vmprovider.model import (
@@ -100,7 +101,7 @@ def subject(request, start_cloud):
     with contextlib.ExitStack() as sweeps:
         for cluster in subject.clusters:
             known = [vm for vm in subject.launched if vm.cluster_id == cluster.id]
-            sweeps.callback(teardown.sweep, subject.provider, cluster.id, known, timeout=300)
+            sweeps.callback(teardown.sweep, subject.provider, cluster.id, known, Deadline(300))
     for cluster in subject.clusters:
         assert subject.listed(cluster, 0) == []
 

@@ -118,7 +118,7 @@ def delete(account: Account, name: str) -> Summary:
     with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(cluster_id) as session:
         close.close(session, _DELETED, account.options.close_timeout)
     deadline = Deadline(max(deadline.left, GRACE), option="close_timeout")
-    teardown.sweep(provider, cluster_id, vms, timeout=deadline)
+    teardown.sweep(provider, cluster_id, vms, deadline)
     with contextlib.suppress(RecordError):
         store.update(cluster_id, lambda record: record.mark_gone(ended_because(_DELETED).cause))
     return dataclasses.replace(summary, state="ended", workers=0, has_keys=False)

@@ -116,6 +116,6 @@ def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
         vm.state is not VMState.DELETING and (vm.alive or PAUSED_LABEL in vm.labels) for vm in vms
     )
     if not is_there and (vms or record.ended or is_old):
-        teardown.sweep(provider, record.cluster.id, timeout=_ATTACH_SECONDS)
+        teardown.sweep(provider, record.cluster.id, (), Deadline(_ATTACH_SECONDS))
         reason = "The cluster ended while no client was attached."
         store.update(record.cluster.id, lambda saved: saved.mark_gone(reason))

@@ -129,10 +129,10 @@ def _sweep(session: Session, deadline: Deadline, last: str | None) -> bool:
     snapshot, now = control.snapshot(), control.clock.now().wall
     known, kept = snapshot.known_vms, {name for name, end in snapshot.kept.items() if end > now}
     if last:
-        teardown.sweep(provider, cluster_id, known, timeout=deadline, spare={last, *kept})
+        teardown.sweep(provider, cluster_id, known, deadline, spare={last, *kept})
         known = [vm for vm in known if vm.name == last]
     if may_have_created(session) or not is_settled:
-        teardown.sweep(provider, cluster_id, known, timeout=deadline, spare=kept)
+        teardown.sweep(provider, cluster_id, known, deadline, spare=kept)
     if not is_settled:
         raise teardown.leak(provider, [], VMProviderError("A launch got no answer."))
     control.send(events.Swept())

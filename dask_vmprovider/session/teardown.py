@@ -43,9 +43,8 @@ class _Patience:
 def sweep(
     provider: Provider,
     cluster_id: str,
-    known: Iterable[VM] = (),
-    *,
-    timeout: float | Deadline,
+    known: Iterable[VM],
+    deadline: Deadline,
     spare: Collection[str] = (),
 ) -> None:
     """Return once a listing shows each VM gone or going, and the rest is removed.
@@ -57,7 +56,7 @@ def sweep(
     def unspared(vms: Iterable[VM]) -> list[VM]:
         return [vm for vm in vms if vm.name not in spare]
 
-    patience = _Patience(timeout if isinstance(timeout, Deadline) else Deadline(timeout))
+    patience = _Patience(deadline)
     try:
         vms, confirmed = _delete_vms(
             provider, unspared(known), lambda: unspared(provider.list_vms(cluster_id)), patience

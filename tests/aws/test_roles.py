@@ -7,6 +7,7 @@ import botocore.exceptions
 import pytest
 
 from dask_vmprovider import errors
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.model import SCHEDULER, Group
 from dask_vmprovider.session import reaper, teardown
 from tests.aws.conftest import Driver
@@ -58,7 +59,7 @@ def test_policies_become_a_role_that_is_waited_for_and_goes_with_the_cluster(clo
     assert f"delete-role --role-name {role.name}" in driver.provider.removal_command(
         driver.leftovers()
     )
-    teardown.sweep(driver.provider, driver.cluster.id, vms, timeout=10)
+    teardown.sweep(driver.provider, driver.cluster.id, vms, Deadline(10))
     assert cloud.vms == cloud.other_left() == []
 
 
@@ -70,7 +71,7 @@ def test_an_unknown_policy_is_refused_before_anything_is_made(cloud):
 
 def test_a_plain_cluster_never_calls_iam_and_a_reap_does_without_it(cloud, a_day_later):
     driver = Driver()
-    teardown.sweep(driver.provider, driver.cluster.id, driver.launch(), timeout=10)
+    teardown.sweep(driver.provider, driver.cluster.id, driver.launch(), Deadline(10))
     assert not any(map(cloud.count, IAM_LISTS))
 
     cloud.denied.add("iam:ListRoles")
@@ -102,7 +103,7 @@ def test_a_reap_takes_the_roles_of_ended_clusters_in_its_own_region_only(cloud, 
     assert len(reaper.reap(Driver().provider, False, False)) == 2
     assert set(cloud.iam.profiles) == {elsewhere, cloud.vms[0].profile}
     # Whoever deletes it by name does not know its options.
-    teardown.sweep(Driver().provider, live.cluster.id, timeout=10)
+    teardown.sweep(Driver().provider, live.cluster.id, (), Deadline(10))
     assert cloud.other_left() == [f"instance profile {elsewhere}"]
 
 
@@ -127,7 +128,7 @@ def test_the_controller_runs_its_cluster_under_its_own_role(cloud, detach, monke
     assert {call.status for call in cloud.calls} == {200, 412}
 
     monkeypatch.delenv("AWS_PROFILE")
-    teardown.sweep(client.provider, client.cluster.id, timeout=10)
+    teardown.sweep(client.provider, client.cluster.id, (), Deadline(10))
     assert not cloud.made_by_vm(cloud.calls[-1])
     assert cloud.other_left() == []
 
