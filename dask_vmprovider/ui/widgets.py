@@ -9,13 +9,10 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import PriceList
-from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.controller.snapshot import GroupStatus
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import WORKER, Stage
 from dask_vmprovider.options.values import MOST_VMS
@@ -23,10 +20,7 @@ from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.history import History
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.ui.progress import board
-from dask_vmprovider.ui.progress.notebook import table_html
-
-if TYPE_CHECKING:
-    from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.ui.rendering import render
 
 _REFRESH_SECONDS = 1.0
 _MOST_ERRORS = 3
@@ -34,48 +28,54 @@ _STATE_COLOURS = {"running": Stage.JOINED, "starting": Stage.BOOTING, "paused": 
 _lookups: weakref.WeakKeyDictionary[Session, Future[History]] = weakref.WeakKeyDictionary()
 
 
-def summary_html(cluster: VMCluster) -> str:
+class Cluster(Protocol):
+    """What the view needs of a ``VMCluster``."""
+
+    _session: Session
+
+    @property
+    def dashboard_link(self) -> str: ...
+
+    def scale(self, n: int, *, group: str) -> object: ...
+
+    def adapt(self, *, group: str, minimum: int, maximum: int) -> object: ...
+
+
+def summary_html(cluster: Cluster) -> str:
     session = cluster._session
-    now, state, ended = session.snapshot(), _state(session), session.control.ended
-    loads, errors = now.loads.values(), now.errors[-_MOST_ERRORS:]
-    policies = [_policy(group) for group in now.worker_groups if group.policy]
-    colour = board.COLOURS[_STATE_COLOURS.get(state, Stage.REQUESTED)]
-    pill = f"background:{colour};color:#fff;border-radius:9px;padding:1px 9px;font-size:85%"
-    title = [
-        f'<b style="font-size:120%">{_text(now.cluster.name)}</b>',
-        f'<span style="{pill}">{state}</span>',
-        f'<span style="opacity:.65">{_text(type(cluster).__name__)}</span>',
-    ]
-    if link := cluster.dashboard_link:
-        title.append(
-            f'<a href="{escape(link)}" target="_blank" style="color:#3b7dd8">Dashboard</a>'
-        )
-    lines = [" &nbsp; ".join(title)]
-    if ended:
-        lines.append(_text(ended.cause))
-    else:
-        threads = sum(load.threads for load in loads)
-        memory = sum(load.memory_limit for load in loads) / 2**30
-        size = [board.headline(now), f"{threads:,} threads", f"{memory:,.1f} GiB", *policies]
-        lines.append(" · ".join(size))
-    if session.phase is not Phase.DETACHED:
-        lines += [_cost(session), table_html(now)]
-    lines += [f'<span style="color:#d93025">{_text(error.summary)}</span>' for error in errors]
-    return "".join(f'<div style="line-height:1.7">{line}</div>' for line in lines)
+    now, state = session.snapshot(), _state(session)
+    is_detached = session.phase is Phase.DETACHED
+    return render(
+        "cluster.html",
+        name=now.cluster.name,
+        kind=type(cluster).__name__,
+        state=state,
+        colour=board.COLOURS[_STATE_COLOURS.get(state, Stage.REQUESTED)],
+        link=cluster.dashboard_link,
+        ended=session.control.ended,
+        headline=board.headline(now),
+        threads=sum(load.threads for load in now.loads.values()),
+        memory=sum(load.memory_limit for load in now.loads.values()),
+        groups=now.worker_groups,
+        is_detached=is_detached,
+        cost=None if is_detached else _cost(session),
+        rows=board.rows(now),
+        errors=now.errors[-_MOST_ERRORS:],
+    )
 
 
-def cluster_widget(cluster: VMCluster) -> Any:
+def cluster_widget(cluster: Cluster) -> Any:
     """The live view with its scaling controls, or None without ipywidgets."""
     if not importlib.util.find_spec("ipywidgets"):
         return None
     # Under upstream's name. One view for each cluster, however often it is shown.
     if "_cached_widget" not in vars(cluster):
-        cluster._cached_widget = _View(cluster).widget  # type: ignore[attr-defined,unused-ignore]
+        vars(cluster)["_cached_widget"] = _View(cluster).widget
     return vars(cluster)["_cached_widget"]
 
 
 class _View:
-    def __init__(self, cluster: VMCluster) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         import ipywidgets
 
         def number(label: str, value: int) -> Any:
@@ -119,7 +119,7 @@ class _View:
             action()
             self._refusal.value = ""
         except VMProviderError as error:
-            self._refusal.value = f'<span style="color:#d93025">{_text(error.summary)}</span>'
+            self._refusal.value = render("error.html", error=error)
         self._draw()
 
     def _draw(self) -> None:
@@ -148,11 +148,6 @@ def _state(session: Session) -> str:
     return {Phase.NEW: "starting", Phase.CLOSED: "ended"}.get(session.phase, str(session.phase))
 
 
-def _policy(group: GroupStatus) -> str:
-    assert group.policy
-    return f"{_text(group.name)} adapts from {group.policy.minimum} to {group.policy.maximum}"
-
-
 def _cost(session: Session) -> str:
     """From the prices at hand. Those that are lacking are looked up for the next time."""
     history, provider = session.history(), session.provider
@@ -169,7 +164,3 @@ def _cost(session: Session) -> str:
         return "Looking up prices…"
     cost = history.priced(provider, session.options).cost(time.time())
     return "Cost unknown" if cost.total is None else f"Cost: {cost}"
-
-
-def _text(value: str) -> str:
-    return escape(printable(value))

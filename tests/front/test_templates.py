@@ -1,6 +1,8 @@
 """The HTML templates, with no cluster."""
 
+import html
 import io
+import re
 import subprocess
 import sys
 import zipfile
@@ -12,6 +14,7 @@ import pytest
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.placement.cost import Cost
 from dask_vmprovider.ui import rendering
+from dask_vmprovider.ui.progress.notebook import NotebookProgress
 from dask_vmprovider.ui.report import Report
 from dask_vmprovider.ui.report.model import Change, Life, Sample
 from tests.front.kit import HOSTILE, assert_is_text
@@ -46,6 +49,18 @@ def test_text_stays_text_in_every_part_of_the_report():
     assert_is_text(page)
     assert page.count("&lt;img src=x") == report_of("MARK").to_html().count("MARK") > 15
     assert "<pre>first\n&lt;img" in page
+
+
+def test_a_notebook_gets_the_whole_report_in_a_frame():
+    report = report_of(HOSTILE)
+    (page,) = re.findall(r'<iframe sandbox [^>]*srcdoc="([^"<]*)">', report._repr_html_())
+    assert html.unescape(page) == report.to_html().rstrip()
+
+
+def test_a_note_in_a_notebook_stays_text():
+    progress = NotebookProgress()
+    progress.say(HOSTILE)
+    assert_is_text(progress.widget.value)
 
 
 def test_a_bar_covers_its_share_of_the_time():

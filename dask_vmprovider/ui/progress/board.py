@@ -39,6 +39,14 @@ class Row(NamedTuple):
         return STEPS.index(self.stage) + 1 if self.stage in STEPS else len(STEPS)
 
     @property
+    def percent_done(self) -> int:
+        return 100 * self.steps_done // len(STEPS)
+
+    @property
+    def colour(self) -> str:
+        return COLOURS.get(self.stage, "inherit")
+
+    @property
     def clock(self) -> str:
         return "" if self.seconds is None else clock(self.seconds)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import json
 import os
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 from dask_vmprovider._support import codec
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.placement.cost import dollars
+from dask_vmprovider.ui.rendering import render
 from dask_vmprovider.ui.report import page
 from dask_vmprovider.ui.report.model import ReportData
 
@@ -46,9 +46,7 @@ class Report(ReportData):
         return target
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles out of the notebook.
-        style = "width:100%;height:720px;border:0"
-        return f'<iframe sandbox style="{style}" srcdoc="{html.escape(self.to_html())}"></iframe>'
+        return render("frame.html", page=self.to_html())
 
     def __repr__(self) -> str:
         return f"<Report of {self.name!r}: {len(self.vms)} VMs, {dollars(self.cost.total)}>"
