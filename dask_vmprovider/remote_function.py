@@ -34,11 +34,38 @@ def function(
     keep_warm: float | str = "5 minutes",
     **options: Any,
 ) -> Callable[[Callable[P, T]], RemoteFunction[P, T]]:
-    """Run the decorated function on ``cloud``, which is named as for ``Manager``.
+    """Make a function run on VMs, which start at its first call and go when it is not used.
 
-    ``cpu``, ``memory`` and ``gpu`` are one VM's. The VMs start at the first call, grow with the
-    calls up to ``max_workers``, and go ``keep_warm`` after the last result has been let go of.
-    ``options`` are the cluster's.
+    Parameters
+    ----------
+    cloud
+        "ec2", "gce" or "local".
+    cpu
+        The cores of one VM.
+    memory
+        The memory of one VM, such as "64 GiB".
+    gpu
+        The GPUs of one VM.
+    max_workers
+        The most VMs, up to 10,000. Their number grows with the calls that wait.
+    calls_per_worker
+        How many calls a worker runs at once.
+    keep_warm
+        How long the VMs stay after the last result has been let go of.
+    **options
+        The cluster's options. A bad one is refused now, and not at the first call.
+
+    Returns
+    -------
+    callable
+        A decorator that makes a ``RemoteFunction``.
+
+    Examples
+    --------
+    >>> @function(cloud="ec2", memory="64 GiB")
+    ... def total(numbers):
+    ...     return sum(numbers)
+    >>> total([1, 2])
     """
     cluster_class: type[VMCluster] = clouds.named(cloud).cluster_class
     warm = checked("keep_warm", parse.duration, keep_warm)
@@ -58,12 +85,21 @@ def function(
 
 
 class RemoteFunction(Generic[P, T]):
+    """A function that ``@function`` has decorated.
+
+    Attributes
+    ----------
+    local
+        The function itself, to run here.
+    cluster
+        The cluster that runs the calls, or None while there is none.
+    """
+
     def __init__(
         self, local: Callable[P, T], start: Callable[[], VMCluster], most: int, keep_warm: float
     ) -> None:
         functools.update_wrapper(self, local)
         self.local = local
-        """The function itself, to run here."""
         self.cluster: VMCluster | None = None
         self._client: Client | None = None
         self._start = start
@@ -73,10 +109,37 @@ class RemoteFunction(Generic[P, T]):
         self._lock = threading.RLock()
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run the function on a VM, and wait for it.
+
+        Parameters
+        ----------
+        *args
+            The function's arguments.
+        **kwargs
+            Its keyword arguments.
+
+        Returns
+        -------
+        object
+            What it returns. What it raises is raised here.
+        """
         return self._result(self.submit(*args, **kwargs))
 
     def submit(self, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Start a call. The VMs stay for as long as its future is held."""
+        """Start a call. This waits only for the cluster to start, if there is none.
+
+        Parameters
+        ----------
+        *args
+            The function's arguments.
+        **kwargs
+            Its keyword arguments.
+
+        Returns
+        -------
+        Future
+            Dask's future. The VMs stay for as long as it is held.
+        """
         # Bound here, so that the function's keywords cannot be taken for submit()'s own.
         call = functools.update_wrapper(functools.partial(self.local, **kwargs), self.local)
         with self._lock:
@@ -85,7 +148,20 @@ class RemoteFunction(Generic[P, T]):
         return future
 
     def map(self, *iterables: Iterable[Any], **kwargs: Any) -> Iterator[T]:
-        """Start a call for each item now, and yield the results in order."""
+        """Start a call for each item now.
+
+        Parameters
+        ----------
+        *iterables
+            One for each positional argument. The shortest decides the number of calls.
+        **kwargs
+            Keyword arguments for every call.
+
+        Returns
+        -------
+        iterator
+            The results, in order.
+        """
         futures = [self.submit(*items, **kwargs) for items in zip(*iterables, strict=False)]
         futures.reverse()
         return (self._result(futures.pop()) for _ in range(len(futures)))

@@ -88,6 +88,18 @@ def policy_from(arguments: Mapping[str, Any], spec: GroupSpec) -> Policy:
 
 
 class Adaptive:
+    """A worker group's adaptive scaling, as ``adapt()`` has set it.
+
+    Attributes
+    ----------
+    minimum
+        The fewest VMs.
+    maximum
+        The most VMs.
+    interval
+        Seconds between two looks at the demand.
+    """
+
     def __init__(self, session: Session, group: str, policy: Policy) -> None:
         self.minimum = policy.minimum
         self.maximum = policy.maximum

@@ -5,15 +5,18 @@ from __future__ import annotations
 import inspect
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, cast, overload
 
+from distributed import Client
 from distributed.core import Status
 from distributed.utils import Log, Logs
 from tornado.ioloop import IOLoop
 
 from dask_vmprovider import environment
+from dask_vmprovider._support.deadline import Deadline
+from dask_vmprovider.cluster import awaitable
 from dask_vmprovider.cluster.scaling import ScalingCluster
 from dask_vmprovider.controller.claims import Event
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
@@ -34,23 +37,36 @@ from dask_vmprovider.session import (
     reaper,
     recorded_options,
     start,
+    teardown,
 )
 from dask_vmprovider.session.phase import Phase
-from dask_vmprovider.ui import progress
+from dask_vmprovider.ui import progress, report
+
+
+class _Planner(Protocol):
+    def __call__(self, **options: Any) -> groups.Plan: ...
 
 
 class _Plan:
     """``XCluster.plan(...)`` is ours, while Dask's ``cluster.plan`` is the set of wanted names."""
 
-    def __get__(self, cluster: VMCluster | None, owner: type[VMCluster]) -> Any:
+    @overload
+    def __get__(self, cluster: None, owner: type[VMCluster]) -> _Planner: ...
+    @overload
+    def __get__(self, cluster: VMCluster, owner: type[VMCluster]) -> set[str]: ...
+    def __get__(self, cluster: VMCluster | None, owner: type[VMCluster]) -> _Planner | set[str]:
         return owner._plan if cluster is None else set(cluster.worker_spec)
 
 
 class VMCluster(ScalingCluster):
-    """A Dask cluster on VMs. A cloud's subclass names its options and its provider.
+    """A Dask cluster on VMs: the base of ``GCPCluster``, ``EC2Cluster`` and ``LocalVMCluster``.
+
+    Making one starts it, and waits for its first workers.
 
     Parameters
     ----------
+    *place
+        The options that may come without a name, such as a region and a zone.
     asynchronous
         Make no cloud call until the cluster is awaited, and return awaitables from methods.
     loop
@@ -65,6 +81,19 @@ class VMCluster(ScalingCluster):
     """Makes a ``Provider`` from the options."""
     positional: ClassVar[tuple[str, ...]] = ()
     """The options that may come without a name, as in dask-cloudprovider."""
+
+    if TYPE_CHECKING:
+        # Dask gives these no types, or one that cannot be awaited.
+        name: str
+
+        @property
+        def requested(self) -> set[str]: ...
+
+        def __enter__(self) -> Self: ...
+
+        def get_client(self) -> Client: ...
+
+        def close(self, timeout: float | str | None = None) -> awaitable.Nothing: ...
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -103,10 +132,35 @@ class VMCluster(ScalingCluster):
         loop: IOLoop | None = None,
         **options: Any,
     ) -> Self:
-        """Attach to a running or paused cluster.
+        """Attach to a running or paused cluster. Closing the result only detaches from it.
 
-        On another computer, pass as ``record`` what ``export()`` gave. ``options`` say where to
-        look and with which credentials; the rest are the cluster's own.
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        record
+            What ``export()`` gave, if the cluster was started on another computer.
+        asynchronous
+            Attach only when awaited, and return awaitables from methods.
+        loop
+            The event loop to use.
+        **options
+            Those that say where to look, with which credentials, or how this process behaves are
+            applied. The rest were fixed at the start, and must equal the cluster's.
+
+        Returns
+        -------
+        VMCluster
+            An instance of the class that it is called on.
+
+        Raises
+        ------
+        ClusterNotFoundError
+            If the cloud has no such cluster.
+        RecordError
+            If this computer does not have the cluster's keys.
+        ConfigurationError
+            If an option differs from the cluster's and cannot be applied.
         """
         if record:
             recorded_options.adopt(record)
@@ -121,32 +175,62 @@ class VMCluster(ScalingCluster):
 
     @classmethod
     def _plan(cls, **options: Any) -> groups.Plan:
-        """What these options would create, and its hourly price. Creates nothing."""
+        """Work out what these options would launch, and its price. This creates nothing.
+
+        Call it on the class. On a cluster, ``plan`` is Dask's set of the wanted workers' names.
+
+        Parameters
+        ----------
+        **options
+            As for a new cluster.
+
+        Returns
+        -------
+        Plan
+            The machines of each group, and the hourly price.
+        """
         parsed = cls.options_class.load(options)
-        return groups.plan(parsed, cls.provider_class(parsed))
+        return _deadline(parsed).call(groups.plan, parsed, cls.provider_class(parsed))
 
     plan = _Plan()
 
     def export(self) -> str:
-        """The record for ``from_name`` elsewhere. It is a secret: it lets one run code here."""
+        """Give the record with which another computer can attach.
+
+        Returns
+        -------
+        str
+            For ``from_name(record=...)``. It is a secret: it lets one run code on the cluster.
+        """
         self._session.check()
         return recorded_options.export(self._session.record)
 
-    def detach(self) -> Any:
+    def detach(self) -> awaitable.Nothing:
         """Leave the cluster running, under its idle timeout and its lifetime."""
-        return self._end(lambda: close.detach(self._session))
+        return cast("awaitable.Nothing", self._end(lambda: close.detach(self._session)))
 
-    def shutdown(self, timeout: float | str | None = None) -> Any:
-        """Delete the cluster, whoever started it."""
-        return self._end(self._closing("it was shut down", timeout))
+    def shutdown(self, timeout: float | str | None = None) -> awaitable.Nothing:
+        """Delete the cluster, whoever started it.
 
-    def pause(self) -> Any:
+        Parameters
+        ----------
+        timeout
+            How long to try, in seconds or as text such as "30s". By default ``close_timeout``.
+
+        Raises
+        ------
+        LeakError
+            If something is left. The message names it, and the call may be repeated.
+        """
+        return cast("awaitable.Nothing", self._end(self._closing("it was shut down", timeout)))
+
+    def pause(self) -> awaitable.Nothing:
         """Stop the VMs and keep their disks. Results in memory are lost."""
-        return self._change_power(pausing.pause)
+        return cast("awaitable.Nothing", self._change_power(pausing.pause))
 
-    def resume(self) -> Any:
+    def resume(self) -> awaitable.Nothing:
         """Start a paused cluster's VMs, and wait for its workers. Make a new ``Client`` then."""
-        return self._change_power(pausing.resume)
+        return cast("awaitable.Nothing", self._change_power(pausing.resume))
 
     def submit_script(
         self,
@@ -157,30 +241,61 @@ class VMCluster(ScalingCluster):
         output: str | None = None,
         shutdown: bool = False,
         keep_output: float | str = jobs.KEEP_OUTPUT,
-    ) -> Any:
+    ) -> awaitable.Job:
         """Start a Python script on the scheduler's VM, where ``Client()`` finds the cluster.
 
-        Returns a ``Job``. ``files`` are put beside the script. Its output and status also go to
-        ``output``, an fsspec URL. With ``shutdown``, a detached cluster then removes itself;
-        if there is no ``output``, the scheduler's VM alone stays for ``keep_output``.
+        Parameters
+        ----------
+        script
+            The script's path on this computer.
+        args
+            Its command-line arguments.
+        files
+            Files and folders to put beside it.
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        shutdown
+            Have the cluster remove itself when the script ends. This needs ``detached=True``.
+        keep_output
+            With ``shutdown`` and no ``output``, how long the scheduler's VM stays for the output
+            to be read.
+
+        Returns
+        -------
+        Job
+            The script, which has started.
         """
         keep = checked("keep_output", parse.duration, keep_output)
         words, inputs = parse.many(lambda each: each, commas=False)(args), list(files)
-        return self._blocking(
+        job = self._blocking(
             lambda: jobs.submit(self._session, script, words, inputs, output, shutdown, keep)
         )
+        return cast("awaitable.Job", job)
 
     @property
     def cost(self) -> Cost:
         """The hourly rate and the total so far. The first use may ask the cloud for prices."""
-        session = self._session
-        return session.history().priced(session.provider, self.options).cost(time.time())
+        past, provider = self._session.history(), self._session.provider
+        if past.unpriced:
+            past = _deadline(self.options).call(past.priced, provider, self.options)
+        return past.cost(time.time())
 
+    @overload
+    def sync(self) -> awaitable.Nothing: ...
+    @overload
+    def sync(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
     def sync(self, *args: Any, **kwargs: Any) -> Any:
         """Send what has changed in the local environment to the VMs, and restart the workers.
 
-        Results in their memory are lost. With arguments, this is Dask's own ``sync``, which runs
-        a coroutine function on the cluster's loop.
+        Results in their memory are lost.
+
+        Parameters
+        ----------
+        *args
+            With any argument this is Dask's own ``sync(func, ...)``, which runs a coroutine
+            function on the cluster's loop.
+        **kwargs
+            The same.
         """
         if args or kwargs:
             return self._on_loop(*args, **kwargs)
@@ -196,11 +311,30 @@ class VMCluster(ScalingCluster):
         since: logs.Moment = None,
         until: logs.Moment = None,
         errors_only: bool = False,
-    ) -> Any:
-        """The logs by VM, those of VMs that have died too.
+    ) -> awaitable.Logs:
+        """Read the logs by VM, those of VMs that have died too.
 
-        ``workers`` may name VMs or groups. ``source`` is "system" or "dask". ``since`` and
-        ``until`` take a datetime, or an age such as "10 minutes".
+        Parameters
+        ----------
+        cluster
+            Include the cluster's own history.
+        scheduler
+            Include the scheduler's VM.
+        workers
+            Include the workers' VMs, or only the VMs and groups with these names.
+        source
+            Only the boot and the install ("system"), or only Dask's processes ("dask").
+        since
+            A datetime, a timestamp, or an age such as "10 minutes".
+        until
+            The same.
+        errors_only
+            Only errors and tracebacks.
+
+        Returns
+        -------
+        Logs
+            Dask's dictionary of texts, under "Cluster", "Scheduler" and the workers' names.
         """
 
         def read() -> Logs:
@@ -217,7 +351,7 @@ class VMCluster(ScalingCluster):
                     texts.setdefault(key, []).append(line.text)
             return Logs({key: Log("\n".join(text)) for key, text in texts.items()})
 
-        return self._blocking(read)
+        return cast("awaitable.Logs", self._blocking(read))
 
     @property
     def history(self) -> list[Event]:
@@ -226,7 +360,7 @@ class VMCluster(ScalingCluster):
 
     @property
     def errors(self) -> list[VMProviderError]:
-        """The latest errors that the cluster has met in the background."""
+        """The latest errors met in the background, such as a failed launch or a refused scale."""
         return list(self._session.snapshot().errors)
 
     @property
@@ -239,7 +373,20 @@ class VMCluster(ScalingCluster):
 
     @classmethod
     def get_cloud_init(cls, architecture: str = "x86_64", **options: Any) -> str:
-        """A cloud-config that installs the environment, to bake an image with."""
+        """Write a cloud-config that installs the environment, to bake an image with.
+
+        Parameters
+        ----------
+        architecture
+            The image's: "x86_64" or "aarch64".
+        **options
+            As for a new cluster. Those of the environment say what is installed.
+
+        Returns
+        -------
+        str
+            User-data for the VM from which the image is made.
+        """
         parsed = cls.options_class.load(options)
         arch: Any = checked("architecture", parse.choice("x86_64", "aarch64"), architecture)
         return environment.baking_config(parsed, arch, parsed.extra_bootstrap)
@@ -248,17 +395,47 @@ class VMCluster(ScalingCluster):
     def reap(
         cls, *, dry_run: bool = False, firewalls: bool = False, **options: Any
     ) -> list[VM | Resource]:
-        """Delete and return what clusters that have ended left in the project or region.
+        """Delete what clusters that have ended left in the project or region.
 
-        ``firewalls`` adds the shared rules that no VM uses. ``options`` say where to look.
+        Parameters
+        ----------
+        dry_run
+            Only find it.
+        firewalls
+            Add the shared firewall rules that no VM uses.
+        **options
+            Where to look, and with which credentials. ``close_timeout`` is how long to try.
+
+        Returns
+        -------
+        list of VM or Resource
+            What was deleted, or would be.
+
+        Raises
+        ------
+        LeakError
+            If something could not be deleted. The message names it.
         """
-        return reaper.reap(cls.provider_class(cls.options_class.load(options)), dry_run, firewalls)
+        parsed = cls.options_class.load(options)
+        provider, seconds = cls.provider_class(parsed), parsed.close_timeout
+        found = Deadline(seconds, option="close_timeout").call(
+            reaper.reap, provider, True, firewalls
+        )
+        if not dry_run:
+            teardown.remove_all(provider, found, seconds)
+        return found
 
-    def report(self) -> Any:
-        """What the cluster has done so far, or did, to save as JSON or as one HTML page."""
-        from dask_vmprovider.ui import report
+    def report(self) -> awaitable.Report:
+        """Report what the cluster has done so far, or did if it has ended.
 
-        return self._blocking(lambda: report.of_session(self._session))
+        Returns
+        -------
+        Report
+            Its VMs, cost, tasks and errors, to save as JSON or as one HTML page.
+        """
+        deadline = _deadline(self.options)
+        made = self._blocking(lambda: deadline.call(report.of_session, self._session))
+        return cast("awaitable.Report", made)
 
     def _repr_html_(self, cluster_status: object = None) -> str:
         from dask_vmprovider.ui import widgets
@@ -289,3 +466,7 @@ class VMCluster(ScalingCluster):
             for at, vm, stage, reason in history
             if first < at <= last
         ]
+
+
+def _deadline(options: Options) -> Deadline:
+    return Deadline(options.start_timeout, option="start_timeout")

@@ -15,7 +15,15 @@ from dask_vmprovider.session.core import Session
 
 
 class VMInterface(ProcessInterface):
-    """A live view of one VM. The cluster makes these, and its controller does the work."""
+    """A live view of one VM: ``cluster.scheduler``, or a value of ``cluster.workers``.
+
+    Attributes
+    ----------
+    name
+        The VM's name, which is never used again.
+    group
+        Its worker group, or "scheduler".
+    """
 
     def __init__(self, session: Session, claim: ClaimStatus) -> None:
         self._session = session
@@ -47,14 +55,17 @@ class VMInterface(ProcessInterface):
 
     @property
     def internal_ip(self) -> str | None:
+        """Its address in the cloud's network, once it has one."""
         return self.vm.private_address if self.vm else None
 
     @property
     def external_ip(self) -> str | None:
+        """Its public address, if it has one."""
         return self.vm.public_address if self.vm else None
 
     @property
     def status(self) -> Status:
+        """Its ``stage`` in Dask's terms: starting, running, closing or closed."""
         if self.stage is Stage.DELETED:
             return Status.closed
         if self._claim.leaving:
@@ -66,7 +77,7 @@ class VMInterface(ProcessInterface):
         """It follows the claim."""
 
     async def start(self) -> None:
-        """Nothing to do: a claim is launched as soon as it exists."""
+        """Do nothing, since a VM is launched as soon as it is asked for."""
 
     async def close(self) -> None:
         """Ask for this VM to be drained and deleted, and return at once."""
@@ -74,6 +85,7 @@ class VMInterface(ProcessInterface):
             self._session.submit(Release([self.name]))
 
     async def finished(self) -> None:
+        """Wait until the VM has been deleted."""
         while self.status is not Status.closed:
             await asyncio.sleep(0.2)
 

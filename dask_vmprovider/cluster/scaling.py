@@ -7,12 +7,12 @@ import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from distributed.utils import NoOpAwaitable
 
 from dask_vmprovider._support.threads import in_thread
-from dask_vmprovider.cluster import adaptive
+from dask_vmprovider.cluster import adaptive, awaitable
 from dask_vmprovider.cluster.speccluster import SessionCluster
 from dask_vmprovider.controller import commands
 from dask_vmprovider.controller.core import Role
@@ -29,7 +29,7 @@ from dask_vmprovider.session.logs import group_of
 
 
 class ScalingCluster(SessionCluster):
-    def scale(
+    def scale(  # type: ignore[override]
         self,
         n: int = 0,
         memory: str | int | None = None,
@@ -37,23 +37,43 @@ class ScalingCluster(SessionCluster):
         *,
         group: str = WORKER,
         force: bool = False,
-    ) -> Any:
-        """Ask for ``n`` worker VMs, or enough for so much memory or so many cores.
+    ) -> awaitable.Nothing:
+        """Ask for a number of worker VMs, and return at once. This ends adaptive scaling.
 
-        Returns at once, and ends adaptive scaling of the group. VMs that go are drained first;
-        one that cannot be is kept, unless ``force`` is set or ``n`` is 0.
+        If the cluster refuses the request later, the error goes to ``errors`` and is raised by
+        the next ``wait_for_workers``.
+
+        Parameters
+        ----------
+        n
+            How many VMs. A group has 10,000 at most.
+        memory
+            At least enough VMs for this much memory, in bytes or as text such as "1 TiB".
+        cores
+            At least enough VMs for this many cores.
+        group
+            The worker group to resize.
+        force
+            Delete surplus VMs without draining them. Otherwise one that cannot be drained is
+            kept, unless ``n`` is 0.
         """
         spec = changes.worker_group(self._session, group).spec
         cores, size = checked("cores", parse.count, cores or 0), memory or 0
         enough = adaptive.vms_for(spec, cores, checked("memory", parse.size, size), math.ceil)
         count = max(checked("n", values.vm_count, n), adaptive.within_limit(enough))
         self._session.submit(commands.Scale(group, count, bool(force)))
-        return NoOpAwaitable() if self.asynchronous else None
+        return cast("awaitable.Nothing", NoOpAwaitable() if self.asynchronous else None)
 
     scale_up = scale
 
-    def scale_down(self, workers: Iterable[str]) -> Any:
-        """Drain and delete the VMs of the workers with these names."""
+    def scale_down(self, workers: Iterable[str]) -> awaitable.Nothing:
+        """Ask for these workers' VMs to be drained and deleted, and return at once.
+
+        Parameters
+        ----------
+        workers
+            The names of VMs, as in ``workers``, or of Dask workers on them.
+        """
         names = list(map(claim_name, checked("workers", parse.names, workers)))
         self._session.check_running()
         # One that has gone meanwhile is no mistake of the caller's.
@@ -64,13 +84,25 @@ class ScalingCluster(SessionCluster):
                 f"{nearest(name, known)}cluster.workers has their names.",
             )
         self._session.submit(commands.Release(names))
-        return NoOpAwaitable() if self.asynchronous else None
+        return cast("awaitable.Nothing", NoOpAwaitable() if self.asynchronous else None)
 
     def adapt(self, *, group: str | None = None, **bounds: Any) -> adaptive.Adaptive:  # type: ignore[override]
-        """Follow the demand, between ``minimum`` and ``maximum`` VMs.
+        """Let the number of worker VMs follow the demand.
 
-        With no ``group``, the bounds are the default group's, and each other group that has no
-        policy yet may grow from zero to the same maximum. docs/scaling.md has the keywords.
+        Parameters
+        ----------
+        group
+            The worker group. With none, the bounds are the default group's, and each other
+            group that does not adapt yet may grow from zero to the same maximum.
+        **bounds
+            ``minimum`` and ``maximum`` count VMs, 10,000 at most. ``minimum_cores``,
+            ``maximum_cores``, ``minimum_memory`` and ``maximum_memory`` are other ways to say
+            them. ``interval``, ``wait_count`` and ``target_duration`` set the pace.
+
+        Returns
+        -------
+        Adaptive
+            The bounds in VMs, and a way to stop. It is never awaited.
         """
         chosen = changes.worker_group(self._session, group or WORKER)
         policy = adaptive.policy_from(bounds, chosen.spec)
@@ -89,10 +121,19 @@ class ScalingCluster(SessionCluster):
         *,
         resources: Mapping[str, float] | None = None,
         **options: Any,
-    ) -> Any:
-        """Add workers of another kind. What ``options`` leave out is as for the default group.
+    ) -> awaitable.Nothing:
+        """Add workers of another kind. This does not wait for them to join.
 
-        Tasks that ask for ``resources``, which each worker process offers, run only here.
+        Parameters
+        ----------
+        name
+            The group's name, for ``scale`` and ``adapt``.
+        n_workers
+            How many VMs to start with, 10,000 at most.
+        resources
+            Dask resources that each worker process offers. Tasks that ask for them run only here.
+        **options
+            The options that may differ between groups. The rest are as for the default group.
         """
         usual = self.options
         if self._session.role is not Role.FOUNDER:
@@ -111,12 +152,27 @@ class ScalingCluster(SessionCluster):
             changes.add_group(self._session, group)
             self._session.execute(commands.Scale(group.name, size))
 
-        return self._blocking(add)
+        return cast("awaitable.Nothing", self._blocking(add))
 
-    def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
-        """Wait for this many worker processes, by default for ``start_timeout`` at most.
+    def wait_for_workers(  # type: ignore[override]
+        self, n_workers: int, timeout: float | str | None = None
+    ) -> awaitable.Nothing:
+        """Wait until this many worker processes have joined.
 
-        Raises at once, with the cause, when they cannot come.
+        Parameters
+        ----------
+        n_workers
+            How many processes, over all groups.
+        timeout
+            In seconds or as text such as "5 minutes". By default ``start_timeout``. With 0 it
+            checks once.
+
+        Raises
+        ------
+        WaitTimeoutError
+            If they have not joined in time. The message says where the others are.
+        VMProviderError
+            At once if they cannot come, or if an earlier ``scale`` was refused.
         """
         wanted = checked("n_workers", parse.count, n_workers)
         given = self.options.start_timeout if timeout is None else timeout
@@ -137,9 +193,10 @@ class ScalingCluster(SessionCluster):
                 session.sleep(0.02)
                 abandoned()
 
-        if not self.asynchronous:
-            return wait(lambda: None)
-        return _until_cancelled(wait)
+        if self.asynchronous:
+            return cast("awaitable.Nothing", _until_cancelled(wait))
+        wait(lambda: None)
+        return cast("awaitable.Nothing", None)
 
 
 async def _until_cancelled(wait: Callable[[Callable[[], None]], None]) -> None:

@@ -111,11 +111,12 @@ class SessionCluster(SpecCluster):
 
     @property
     def observed(self) -> set[str]:
-        """Counted in VMs, as ``plan`` and ``requested`` are."""
+        """The names of the worker VMs that the scheduler has seen join."""
         return self._session.snapshot().loads.keys() & self.workers.keys()
 
     @property
     def scheduler_address(self) -> str:
+        """The address that a ``Client`` connects to. A paused cluster has none, and raises."""
         if self.status is Status.paused:
             raise commands.paused()
         return super().scheduler_address
@@ -123,7 +124,15 @@ class SessionCluster(SpecCluster):
     def close(self, timeout: float | str | None = None) -> Awaitable[None] | None:
         """Delete the cluster, or only detach from it if this object came from ``from_name``.
 
-        Raises ``LeakError`` if something is left, and may then be called again.
+        Parameters
+        ----------
+        timeout
+            How long to try, in seconds or as text such as "30s". By default ``close_timeout``.
+
+        Raises
+        ------
+        LeakError
+            If something is left. The message names it, and the call may be repeated.
         """
         if self._session.is_forked:  # the cluster is still the parent's
             self.status = Status.closed

@@ -100,9 +100,10 @@ class PlannedGroup:
 
 @dataclass(frozen=True)
 class Plan:
-    """What a start would create."""
+    """What a start would create. Print it to see each group's machines and price."""
 
     groups: tuple[PlannedGroup, ...]
+    """The scheduler's, and then the workers'."""
 
     @property
     def hourly(self) -> float | None:

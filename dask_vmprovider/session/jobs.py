@@ -32,18 +32,31 @@ AnyPath = str | os.PathLike[str]
 
 
 class Job:
-    """A script's run. With no ``id``, the cluster's latest."""
+    """A script that ``submit_script`` has started. Its methods block, in asynchronous code too.
+
+    Attributes
+    ----------
+    id
+        What the cluster calls this run. If it is None, the first read finds the latest.
+    status
+        Its exit status, once ``read`` or ``wait`` has seen it end.
+    """
 
     def __init__(self, session: Session, id: str | None = None) -> None:
         self.id = id
         self.status: int | None = None
-        """Its exit status, once ``read`` or ``wait`` has seen it end."""
         self._session = session
         self._offsets = dict.fromkeys(_STREAMS, 0)
         self._decoders = {s: codecs.getincrementaldecoder("utf-8")("replace") for s in _STREAMS}
 
     def read(self) -> tuple[str, str]:
-        """What it has written to standard output and error since the last call."""
+        """Fetch output that has not been read yet, without waiting for more.
+
+        Returns
+        -------
+        tuple of str
+            Standard output and standard error.
+        """
         out, err = self._offsets.values()
         request = protocol.JobRead(id=self.id, stdout=out, stderr=err)
         with self._session.hub() as hub:
@@ -63,7 +76,27 @@ class Job:
     def wait(
         self, timeout: float | None = None, out: TextIO | None = None, err: TextIO | None = None
     ) -> int:
-        """Copy its output here as it comes, and return its exit status. Blocks."""
+        """Copy the script's output here as it comes, until the script ends.
+
+        Parameters
+        ----------
+        timeout
+            The most seconds to wait. By default there is no limit.
+        out
+            Where its standard output goes. By default ``sys.stdout``.
+        err
+            Where its standard error goes. By default ``sys.stderr``.
+
+        Returns
+        -------
+        int
+            Its exit status.
+
+        Raises
+        ------
+        WaitTimeoutError
+            If it still runs after ``timeout``. It is left running.
+        """
         began = heard = time.monotonic()
         while True:
             try:

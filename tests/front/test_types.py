@@ -1,14 +1,14 @@
 """What a user's type checker and editor see."""
 
 import inspect
-import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from dask_vmprovider import Manager
+from dask_vmprovider import Manager, function
 
 ROOT = Path(__file__).parents[2]
 
@@ -77,10 +77,78 @@ async def annotated(plain: Manager, other: Manager[Literal[True]], flag: bool) -
     await annotated(awaiting, awaiting, True)  # type: ignore[arg-type]
 """
 
+CLUSTER_RESULTS = {
+    "scale(3, group='gpu')": "None",
+    "scale_up(3)": "None",
+    "scale_down(['a'])": "None",
+    "add_worker_group('gpu', 2, worker_gpu=1)": "None",
+    "wait_for_workers(3, timeout='30s')": "None",
+    "close(timeout='30s')": "None",
+    "shutdown('30s')": "None",
+    "detach()": "None",
+    "pause()": "None",
+    "resume()": "None",
+    "sync()": "None",
+    "submit_script('a.py', ['-v'])": "Job",
+    "get_logs(since='1 hour')": "Logs",
+    "report()": "Report",
+}
+
+CLUSTER_PROGRAM = """
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+
+from distributed import Client, Future
+from distributed.utils import Logs
+
+from dask_vmprovider import EC2Cluster, GCPCluster, VMInterface, function
+from dask_vmprovider.cluster.adaptive import Adaptive
+from dask_vmprovider.placement.cost import Cost
+from dask_vmprovider.session.jobs import Job
+
+assert_type(GCPCluster.plan(n_workers=2), Plan)
+assert_type(GCPCluster.from_name("a"), GCPCluster)
+assert_type(GCPCluster.reap(dry_run=True), list[VM | Resource])
+with EC2Cluster(n_workers=2) as cluster:
+    assert_type(cluster, EC2Cluster)
+    assert_type(cluster.get_client(), Client)
+    assert_type(cluster.name, str)
+    assert_type(cluster.plan, set[str])
+    assert_type(cluster.cost, Cost)
+    assert_type(cluster.workers["a"], VMInterface)
+    assert_type(cluster.adapt(maximum=3), Adaptive)
+    assert_type(cluster.submit_script("a.py").wait(), int)
+    assert_type(cluster.report().save("a.html"), Path)
+    assert_type(cluster.sync(asyncio.sleep, 1), Any)
+    cluster.scale("3")  # type: ignore[arg-type]
+    cluster.report().safe("a.html")  # type: ignore[attr-defined]
+
+@function(cloud="ec2")
+def length(text: str) -> int:
+    return len(text)
+
+assert_type(length("a"), int)
+assert_type(length.submit("a"), Future[int])
+assert_type(length.map("ab"), Iterator[int])
+length(3)  # type: ignore[arg-type]
+
+async def asynchronously() -> None:
+    async with EC2Cluster(asynchronous=True) as cluster:
+        assert_type(cluster, EC2Cluster)
+        await asyncio.create_task(cluster.wait_for_workers(1))
+"""
+
+GENERATE = runpy.run_path(str(ROOT / "docs/generate.py"))
+PUBLIC = {"function": function} | {
+    f"{cls.__name__}.{name}": member
+    for cls in filter(inspect.isclass, GENERATE["API"])
+    for name, member in GENERATE["members"](cls).items()
+}
 METHODS = [name for name in vars(Manager) if not name.startswith("_")]
 
 
-def test_a_managers_results_have_their_types(tmp_path):
+def test_results_have_their_types(tmp_path):
     assert {call.partition("(")[0] for call in RESULTS} == set(METHODS)
     program = tmp_path / "program.py"
     checks = (
@@ -88,17 +156,36 @@ def test_a_managers_results_have_their_types(tmp_path):
         f"_{n} = assert_type(awaiting.{call}, Coroutine[Any, Any, {kind}])\n"
         for n, (call, kind) in enumerate(RESULTS.items())
     )
-    program.write_text(PROGRAM + "".join(checks))
+    awaited, blocking = "", ""
+    for n, (call, kind) in enumerate(CLUSTER_RESULTS.items()):
+        awaited += f"        assert_type(await cluster.{call}, {kind})\n"
+        blocking += f"cluster.{call}\n" if kind == "None" else f"_c{n}: {kind} = cluster.{call}\n"
+        blocking += f"cluster.{call}.absent  # type: ignore[attr-defined]\n"  # Any would have it
+    program.write_text(PROGRAM + "".join(checks) + CLUSTER_PROGRAM + awaited + blocking)
     # From the root, to share the settings and the cache of "make lint".
     command = [sys.executable, "-m", "mypy", "--strict", program]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("name", METHODS)
-def test_a_managers_method_documents_its_parameters_and_its_result(name):
-    method = getattr(Manager, name)
-    signature, text = inspect.signature(method), inspect.getdoc(method)
-    section = text.partition("Parameters\n----------\n")[2].partition("\n\n")[0]
-    assert re.findall(r"^\**(\w+)$", section, re.MULTILINE) == list(signature.parameters)[1:]
-    assert ("Returns\n-------\n" in text) == (signature.return_annotation != "None")
+@pytest.mark.parametrize("name", PUBLIC)
+def test_a_public_member_has_a_real_type_and_documents_its_parameters_and_result(name):
+    member = PUBLIC[name]
+    assert member.__doc__
+    signature, sections = (
+        GENERATE["signature_of"](member),
+        GENERATE["sections"](inspect.getdoc(member)),
+    )
+    assert signature.return_annotation not in ("Any", signature.empty)
+    documented = GENERATE["entries"](sections.get("Parameters", ""))
+    assert [each.lstrip("*") for each in documented] == list(signature.parameters)
+    assert all(documented.values())
+    if not isinstance(member, property):
+        result = GENERATE["type_name"](signature.return_annotation)
+        assert ("Returns" in sections) == (result != "None")
+
+
+def test_the_api_reference_is_current():
+    assert {"VMCluster.plan", "VMCluster.close", "VMCluster.cost", "Job.wait"} <= PUBLIC.keys()
+    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    assert page == GENERATE["api"](), "run `make docs`"

@@ -23,19 +23,50 @@ class Report(ReportData):
     """What a cluster did: its VMs, their cost, and the work that they ran."""
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the report as plain data.
+
+        Returns
+        -------
+        dict
+            Its fields, with ``utilization`` and the number of the ``format``.
+        """
         samples = [sample._asdict() for sample in self.samples]
         extras = {"samples": samples, "utilization": self.utilization}
         return {"format": FORMAT, **codec.encode(self), **extras}
 
     def to_json(self) -> str:
+        """Give ``to_dict()`` as JSON.
+
+        Returns
+        -------
+        str
+            Indented text.
+        """
         return json.dumps(self.to_dict(), indent=2)
 
     def to_html(self) -> str:
-        """A page that runs no script and loads nothing."""
+        """Give the report as one page.
+
+        Returns
+        -------
+        str
+            HTML that runs no script and loads nothing.
+        """
         return page.render(self)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write JSON or HTML, as the file's suffix says."""
+        """Write the report to a file.
+
+        Parameters
+        ----------
+        path
+            Its suffix, ".json" or ".html", chooses the format.
+
+        Returns
+        -------
+        Path
+            The file.
+        """
         target = Path(path)
         writers = {".json": self.to_json, ".html": self.to_html}
         if target.suffix.lower() not in writers:
