@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
 import time
@@ -60,7 +61,8 @@ def run(
     keep = checked("--keep-output", parse.duration, keep_output) if keep_output else None
     if detach:
         call.require_detached("--detach")
-    if not (adapt or call.options.n_workers or call.options.worker_on_scheduler):
+    has_workers = adapt or call.options.n_workers or call.options.worker_on_scheduler
+    if not has_workers and os.path.isfile(script):  # otherwise there will be no cluster
         output.say("The cluster has no workers. If the script needs some: --n-workers or --adapt.")
     settings: dict[str, Any] = {"files": files, "output": url, "adapt": adapt}
     settings |= {"keep_output": keep} if keep else {}

@@ -134,6 +134,12 @@ def test_a_bad_argument_is_refused_before_anything_starts(local, method, args, k
     assert not local.list(ended=True)
 
 
+def test_a_script_that_is_missing_gets_its_error_and_no_advice(vm):
+    said = vm("run", "--cloud", "local", "absent.py", status=125).stderr
+    assert "There is no file" in said
+    assert "no workers" not in said
+
+
 def test_a_file_that_is_huge_or_no_text_is_refused(vm, tmp_path):
     settings = Path(os.environ["DASK_CONFIG"], "vmprovider-local.yaml")
     settings.parent.mkdir(exist_ok=True)
