@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dask_vmprovider.model import VM
 
 
 class VMProviderError(Exception):
@@ -91,6 +95,13 @@ class BudgetError(VMProviderError):
 
 class TransientError(VMProviderError):
     """Throttling, a server error or a lost reply. The call may or may not have taken effect."""
+
+
+class PartialListingError(TransientError):
+    """The cloud left some zones out of a listing, so what is not in it may still exist."""
+
+    vms: Sequence[VM] = ()
+    """Those that it did list."""
 
 
 class BootError(VMProviderError):

@@ -9,9 +9,9 @@ import json
 import ssl
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urljoin
 
 from dask_vmprovider.errors import (
@@ -23,9 +23,11 @@ from dask_vmprovider.errors import (
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.auth import LOG_IN, Login, gcloud_setting
 from dask_vmprovider.gcp.errors import from_operation, from_reply, from_status_reply
+from dask_vmprovider.gcp.outages import SOME_ZONES, is_partial, partial_listing
 from dask_vmprovider.retry import pauses, retrying
 
 Json = dict[str, Any]
+T = TypeVar("T")
 
 ENDPOINT = "https://compute.googleapis.com/compute/v1/"
 CALL_SECONDS = 60
@@ -74,7 +76,7 @@ class Api:
 
     def __init__(self, login: Login) -> None:
         self.project = login.project
-        self._credentials = login.credentials
+        self._login = login
         self._endpoints: dict[str, str] = {}
         self._local = threading.local()
 
@@ -105,16 +107,12 @@ class Api:
         return retrying(lambda: self.send(request, seconds))
 
     def items(self, method: str, fields: str, **parameters: Any) -> Iterator[Json]:
-        """These fields of everything in a ``list`` or an ``aggregatedList``."""
-        collection, _, verb = method.partition(".")
-        path = "items" if verb == "list" else f"items/*/{collection}"
-        parameters["fields"] = f"nextPageToken,{path}({fields})"
+        """These fields of everything in a ``list``."""
+        parameters["fields"] = f"nextPageToken,warning/code,items({fields})"
         for page in self.pages(method, **parameters):
-            if verb == "list":
-                yield from page.get("items", ())
-            else:
-                for scope in page.get("items", {}).values():
-                    yield from scope.get(collection, ())
+            if is_partial(page):
+                raise partial_listing([parameters.get("zone", SOME_ZONES)])
+            yield from page.get("items", ())
 
     def pages(self, method: str, **parameters: Any) -> Iterator[Json]:
         while True:
@@ -191,17 +189,32 @@ class Api:
         """An access token, and when it expires."""
         from google_auth_httplib2 import Request
 
-        def refresh() -> None:
+        def refresh() -> Any:
             with self._translating():
-                self._credentials.refresh(Request(self._http(CALL_SECONDS).http))
+                authorized = self._http(CALL_SECONDS)
+                authorized.credentials.refresh(Request(authorized.http))
+            return authorized.credentials
 
-        retrying(refresh)
-        expiry = self._credentials.expiry
+        credentials = retrying(lambda: self._with_newest_login(refresh))
+        expiry = credentials.expiry
         expires = expiry.replace(tzinfo=UTC).timestamp() if expiry else time.time() + 3600
-        return self._credentials.token, expires
+        return credentials.token, expires
 
     def send(self, request: Any, seconds: float = CALL_SECONDS) -> Json:
         """Try once."""
+        return self._with_newest_login(lambda: self._execute(request, seconds))
+
+    def _with_newest_login(self, attempt: Callable[[], T]) -> T:
+        used = self._login.credentials
+        try:
+            return attempt()
+        except CredentialsError:
+            self._login.reload()
+            if self._login.credentials is used:
+                raise
+        return attempt()
+
+    def _execute(self, request: Any, seconds: float) -> Json:
         with self._translating(getattr(request, "methodId", "compute").partition(".")[0]):
             try:
                 reply: Json = request.execute(http=self._http(seconds))
@@ -224,24 +237,32 @@ class Api:
 
         # The client's own batch address ignores an endpoint's scheme.
         address = urljoin(self.endpoint(), "../../batch/compute/v1")
-        batch = BatchHttpRequest(callback=note, batch_uri=address)
-        for index, request in requests.items():
-            batch.add(request, request_id=str(index))
+
+        def attempt() -> None:
+            batch = BatchHttpRequest(callback=note, batch_uri=address)
+            for index, request in requests.items():
+                batch.add(request, request_id=str(index))
+            self._execute(batch, seconds)
+            refusals = [each for each in results.values() if isinstance(each, CredentialsError)]
+            if refusals and len(refusals) == len(requests):
+                raise refusals[0]
+
         try:
-            self.send(batch, seconds)
+            self._with_newest_login(attempt)
         except VMProviderError as error:
             return dict.fromkeys(requests, error)
         return results
 
     def _http(self, seconds: float) -> Any:
-        import httplib2
         from google_auth_httplib2 import AuthorizedHttp
+
+        from dask_vmprovider.gcp.connection import Http
 
         # httplib2 is not thread-safe.
         connections = vars(self._local).setdefault("connections", {})
         if seconds not in connections:
-            plain = httplib2.Http(timeout=seconds)
-            connections[seconds] = AuthorizedHttp(self._credentials, http=plain)
+            connections[seconds] = AuthorizedHttp(None, http=Http(timeout=seconds))
+        connections[seconds].credentials = self._login.credentials
         return connections[seconds]
 
     def _refusal(self, error: Any, service: str = "compute") -> VMProviderError:

@@ -6,10 +6,12 @@ gcloud's settings are read from its variables and files: running it takes a seco
 from __future__ import annotations
 
 import configparser
+import contextlib
+import hashlib
 import json
 import os
+import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -26,18 +28,52 @@ LOG_IN = (
 )
 
 
-@dataclass(frozen=True)
 class Login:
-    credentials: Any = field(repr=False)
-    project: str
+    def __init__(self, credentials: Any, project: str) -> None:
+        self.credentials = credentials
+        self.project = project
+
+    def reload(self) -> None:
+        """Replace ``credentials`` if the user has logged in anew. The project stays."""
+
+
+class _UserLogin(Login):
+    """google-auth reads its file once, and a cluster can outlive the login in it."""
+
+    def __init__(self, options: GCPOptions) -> None:
+        self._key = options.service_account_credentials
+        self._lock = threading.Lock()
+        self._loaded = self._fingerprint()
+        credentials, project = self._load()
+        super().__init__(credentials, _choose_project(options, project))
+
+    def reload(self) -> None:
+        with self._lock:
+            if (now := self._fingerprint()) != self._loaded:
+                self.credentials, self._loaded = self._load()[0], now
+
+    def _load(self) -> tuple[Any, str | None]:
+        if not self._key:
+            return _application_default()
+        credentials = _from_key(self._key)
+        return credentials, credentials.project_id
+
+    def _fingerprint(self) -> bytes:
+        """Loading may run gcloud, so it is done only when the file has changed."""
+        usual = _folder() / "application_default_credentials.json"
+        path = self._key or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or usual
+        # A pipe would be drained.
+        if isinstance(path, str | Path) and os.path.isfile(path := os.path.expanduser(path)):
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").digest()
+        return b""
 
 
 def log_in(options: GCPOptions) -> Login:
-    if options.service_account_credentials:
-        credentials = _from_key(options.service_account_credentials)
-        project = credentials.project_id
-    else:
-        credentials, project = _application_default()
+    return _UserLogin(options)
+
+
+def _choose_project(options: GCPOptions, project: str | None) -> str:
     project = (
         options.projectid
         or gcloud_variable("core", "project")
@@ -49,7 +85,7 @@ def log_in(options: GCPOptions) -> Login:
             "No Google Cloud project is set.",
             'Pass projectid="...", or run `gcloud config set project PROJECT`.',
         )
-    return Login(credentials, project)
+    return project
 
 
 def log_in_as_vm(options: GCPOptions) -> Login:

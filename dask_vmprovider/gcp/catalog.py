@@ -7,7 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dask_vmprovider._support.disk_cache import cached
-from dask_vmprovider.errors import ConfigurationError, MachineTypeError, VMProviderError
+from dask_vmprovider.errors import (
+    ConfigurationError,
+    MachineTypeError,
+    TransientError,
+    VMProviderError,
+)
 from dask_vmprovider.gcp import families, gpus, names
 from dask_vmprovider.gcp.api import Api, Json
 from dask_vmprovider.gcp.auth import gcloud_setting
@@ -94,10 +99,18 @@ class Catalog:
     def everything(self, shape: Shape) -> list[Offering]:
         kind = gpus.attachable(shape.gpu_type) if shape.gpus else None
         found: list[Offering] = []
+        silent: list[TransientError] = []
         for zone in self.zones:
-            listed = self._listing("machineTypes.list", _FIELDS, zone)
-            bare = [_offering(zone, each) for each in listed if families.is_plain(each["name"])]
-            found += bare + (self._attach(bare, kind, shape.gpus) if kind else [])
+            try:
+                listed = self._listing("machineTypes.list", _FIELDS, zone)
+                bare = [_offering(zone, each) for each in listed if families.is_plain(each["name"])]
+                found += bare + (self._attach(bare, kind, shape.gpus) if kind else [])
+            except TransientError as error:  # one zone may be down, but two point elsewhere
+                if silent:
+                    raise
+                silent.append(error)
+        if silent and not found:
+            raise silent[0]
         return found
 
     def _attach(self, machines: Sequence[Offering], kind: str, least: int) -> list[Offering]:
@@ -129,15 +142,18 @@ class Catalog:
             for zone in zones
         ]
         found, said = [], ""
+        silent = None
         for zone, reply in zip(zones, self._api.batch(requests), strict=True):
             if isinstance(reply, NotFoundError | MachineTypeError):
                 said = reply.cause
+            elif isinstance(reply, TransientError):  # a zone that is down is done without
+                silent = reply
             elif isinstance(reply, VMProviderError):
                 raise reply
             else:
                 found.append(_offering(zone, {**reply, "name": machine_type}))
         if not found:
-            raise MachineTypeError(
+            raise silent or MachineTypeError(
                 f"There is no machine type {machine_type!r} in {', '.join(zones)}. {said}",
                 f"`gcloud compute machine-types list --zones {zones[0]}` shows what there is.",
             )

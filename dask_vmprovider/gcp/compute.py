@@ -14,8 +14,10 @@ from typing import Any
 
 from dask_vmprovider.errors import ConfigurationError, TransientError, VMProviderError
 from dask_vmprovider.gcp import names
+from dask_vmprovider.gcp.aggregated import list_everywhere
 from dask_vmprovider.gcp.api import OPERATION_SECONDS, Api, Json, creation_time, locate
 from dask_vmprovider.gcp.errors import BusyError, NotFoundError
+from dask_vmprovider.gcp.outages import Outages
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import CLUSTER_LABEL, VM, VMState
 from dask_vmprovider.retry import pauses
@@ -71,13 +73,16 @@ class _KnownZones:
 class Inventory:
     """Searching every zone is slow in a large project, so it remembers where it has launched."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, outages: Outages, own_zones: Callable[[], Sequence[str]]) -> None:
         self._api = api
+        self._own_zones = own_zones
+        self._outages = outages
         self._lock = threading.Lock()
         self._clusters: dict[str | None, _KnownZones] = {}
         self._seen: set[str] = set()
 
-    def expect(self, cluster_id: str, zone: str) -> None:
+    def expect(self, cluster_id: str, zone: str, *, is_scheduler: bool) -> None:
+        self._outages.note(cluster_id, zone, starts=is_scheduler)
         with self._lock:
             self._clusters.setdefault(cluster_id, _KnownZones()).zones.add(zone)
 
@@ -90,18 +95,32 @@ class Inventory:
     def has_seen(self, vm: VM) -> bool:
         return vm.id in self._seen
 
-    def instances(self, cluster_id: str | None) -> list[Json]:
+    def instances(self, cluster_id: str | None) -> tuple[list[Json], set[str]]:
+        """Also the zones that were left out, and may hold more."""
         wanted, now = label_filter(cluster_id), time.monotonic()
         with self._lock:
             known = self._clusters.get(cluster_id) or _KnownZones()
             zones = sorted(known.zones) if now - known.surveyed < SURVEY_SECONDS else []
         if zones:
-            return [each for zone in zones for each in self._list(wanted, zone)]
-        found = self._note(self._api.items("instances.aggregatedList", _FIELDS, filter=wanted))
+            return [each for zone in zones for each in self._list(wanted, zone)], set()
+        found, missing = self.everywhere("instances.aggregatedList", _FIELDS, cluster_id)
+        seen = {names.last(each["zone"]) for each in self._note(found)}
+        if cluster_id:
+            for zone in seen:
+                self._outages.note(cluster_id, zone)
+        hiding = self._outages.hiding(cluster_id, missing)
         with self._lock:
-            known.zones.update(names.last(each["zone"]) for each in found)
-            known.surveyed = now
-        return found
+            known.zones.update(seen)
+            known.surveyed = -math.inf if hiding else now
+        return found, hiding
+
+    def everywhere(
+        self, method: str, fields: str, cluster_id: str | None
+    ) -> tuple[list[Json], set[str]]:
+        def likely_zones() -> set[str]:
+            return {*self._own_zones(), *self._outages.used(cluster_id)}
+
+        return list_everywhere(self._api, method, fields, label_filter(cluster_id), likely_zones)
 
     def named(self, cluster_id: str, zone: str, wanted: Sequence[str]) -> dict[str, VM]:
         """Those of the cluster's VMs that have these names, and are listed by now."""

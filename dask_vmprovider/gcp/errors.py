@@ -37,7 +37,13 @@ class _Row:
 
 
 _INVALID = "invalid|badrequest|invalid(fieldvalue|usage)|(resource)?notfound"
+FELL_SHORT = "VM_MIN_COUNT_NOT_REACHED"
 _AGAIN = "Try again in a minute."
+_SET_QUOTA_PROJECT = "`gcloud auth application-default set-quota-project {project}`"
+_OTHER_QUOTA_PROJECT = (
+    f"Your login charges its calls to project {{named}}. Run {_SET_QUOTA_PROJECT}, or ask for "
+    "roles/serviceusage.serviceUsageConsumer in {named}."
+)
 # Codes are folded to lowercase letters, since a reply says notFound where an operation says
 # NOT_FOUND. The first row that fits wins. The HTTP status decides little: 403 is also throttling
 # and quota, and 503 is also a stock-out.
@@ -75,17 +81,23 @@ _TABLE = (
         "Widen its range, or choose another subnetwork.",
     ),
     _Row(
+        "userprojectdenied",
+        errors.CredentialsError,
+        "The credentials may not use their quota project",
+        _OTHER_QUOTA_PROJECT,
+    ),
+    _Row(
         r"\w+",
         errors.APIDisabledError,
-        "Billing is not enabled for project {project}",
-        "Link an account with `gcloud billing projects link {project} --billing-account ID`.",
+        "Billing is not enabled for project {named}",
+        "Link an account with `gcloud billing projects link {named} --billing-account ID`.",
         words="billing (to be|must be|is not) enabled",
     ),
     _Row(
         "accessnotconfigured|servicedisabled",
         errors.APIDisabledError,
         "The Compute Engine API is not enabled",
-        "Run `gcloud services enable compute.googleapis.com --project {project}`.",
+        "Run `gcloud services enable compute.googleapis.com --project {named}`.",
     ),
     _Row(
         "401|autherror|insufficientpermissions",
@@ -173,8 +185,8 @@ _TABLE = (
     _Row(
         "vmmincountnotreached",
         errors.CapacityError,
-        "Compute Engine made none of the VMs",
-        "Try other zones or machine types.",
+        "Compute Engine made none of the VMs, and did not say why",
+        "Try other zones or machine types. `gcloud compute operations list` may show a cause.",
     ),
     _Row(
         r"5\d\d|408|internalerror|backenderror",
@@ -204,10 +216,21 @@ def _translate(codes: list[str], status: int, message: str, project: str) -> VMP
     )
     row = next(fitting, _OTHERWISE)
     said = f"{codes[0] if codes else f'HTTP {status}'}: {' '.join(message.split()).rstrip('.')}"
-    cause = row.cause.format(project=project)
-    error = row.error(f"{cause} ({said}).", row.remedy.format(project=project))
+    return _make(row.error, row.cause, f" ({said}).", row.remedy, project)
+
+
+def _make(
+    kind: type[VMProviderError], cause: str, said: str, remedy: str, project: str, service: str = ""
+) -> VMProviderError:
+    # A user's login has a quota project, and the reply may be about that one.
+    found = re.search(r"\b[Pp]roject '?(?:projects/|#)?([a-z0-9][-a-z0-9:.]{4,}[a-z0-9])", said)
+    named = found[1] if found else project
+    if kind is errors.APIDisabledError and named != project:
+        remedy += f" If {{named}} is not {{project}}, run {_SET_QUOTA_PROJECT} instead."
+    words = {"project": project, "named": named, "service": service}
+    error = kind(cause.format(**words) + said, remedy.format(**words))
     if isinstance(error, errors.QuotaError):
-        error.zone_prefix = _zones_sharing(message)
+        error.zone_prefix = _zones_sharing(said)
     return error
 
 
@@ -235,7 +258,7 @@ def from_operation(operation: Mapping[str, Any], project: str) -> VMProviderErro
     if not entries:
         return None
     # A bulk insert first says that it fell short, and only then why.
-    entry = next((e for e in entries if e.get("code") != "VM_MIN_COUNT_NOT_REACHED"), entries[0])
+    entry = next((e for e in entries if e.get("code") != FELL_SHORT), entries[0])
     status = operation.get("httpErrorStatusCode", 0)
     return _translate([entry.get("code", "UNKNOWN")], status, entry.get("message", ""), project)
 
@@ -253,15 +276,18 @@ _STATUS_TABLE: tuple[tuple[str, type[VMProviderError], str], ...] = (
     (
         "SERVICE_DISABLED|BILLING_DISABLED",
         errors.APIDisabledError,
-        "Run `gcloud services enable {service}.googleapis.com --project {project}`.",
+        "Run `gcloud services enable {service}.googleapis.com --project {named}`.",
     ),
+    ("USER_PROJECT_DENIED", errors.CredentialsError, _OTHER_QUOTA_PROJECT),
     ("RATE_LIMIT_EXCEEDED|per minute", errors.TransientError, _AGAIN),
     ("^UNAUTHENTICATED|SCOPE_INSUFFICIENT", errors.CredentialsError, LOG_IN),
     (
-        "^RESOURCE_EXHAUSTED.*[Qq]uota",
+        # The second is about one type in one zone, for which the project has no quota.
+        "^RESOURCE_EXHAUSTED.*[Qq]uota|permission to submit requests into this queue",
         errors.QuotaError,
         "Ask for more at https://console.cloud.google.com/iam-admin/quotas?project={project}.",
     ),
+    ("(?i:insufficient reserved capacity)", errors.CapacityError, _ELSEWHERE),
     ("^RESOURCE_EXHAUSTED|^INVALID_ARGUMENT.*(?i:preempt)", errors.CapacityError, _ELSEWHERE),
     (
         "^PERMISSION_DENIED|^HTTP 403",
@@ -286,10 +312,8 @@ def from_status(service: str, status: Mapping[str, Any], project: str) -> VMProv
     said = f"{code}: {' '.join(status.get('message', '').split()).rstrip('.')}"
     text = f"{said} {json.dumps(status.get('details', ''))}"
     error, remedy = next(row[1:] for row in _STATUS_TABLE if re.search(row[0], text))
-    return error(
-        f"A request to {service}.googleapis.com failed ({said}).",
-        remedy.format(service=service, project=project),
-    )
+    cause = "A request to {service}.googleapis.com failed"
+    return _make(error, cause, f" ({said}).", remedy, project, service)
 
 
 def from_status_reply(service: str, status: int, content: bytes, project: str) -> VMProviderError:

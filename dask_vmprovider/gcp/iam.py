@@ -15,6 +15,7 @@ CALLS: dict[str, dict[str, tuple[str, ...]]] = {
         "acceleratorTypes.list": ("compute.acceleratorTypes.list",),
         "disks.aggregatedList": ("compute.disks.list",),
         "disks.delete": ("compute.disks.delete",),
+        "disks.list": ("compute.disks.list",),
         "images.get": ("compute.images.get",),
         "images.getFromFamily": ("compute.images.getFromFamily",),
         "instances.aggregatedList": ("compute.instances.list",),

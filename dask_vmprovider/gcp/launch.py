@@ -18,17 +18,19 @@ from dask_vmprovider.errors import (
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import Api, Json
 from dask_vmprovider.gcp.compute import Inventory, vm_id
-from dask_vmprovider.model import VM, LaunchRequest, VMState
+from dask_vmprovider.gcp.errors import FELL_SHORT
+from dask_vmprovider.model import SCHEDULER, VM, LaunchRequest, VMState
 from dask_vmprovider.provider import Launched
 from dask_vmprovider.retry import pauses, retrying
 
 logger = logging.getLogger(__name__)
 ATTEMPTS = 3
+_PART_FIELDS = "operationType,targetLink,status,error,httpErrorStatusCode"
 
 
 def launch(api: Api, inventory: Inventory, request: LaunchRequest, body: Json) -> Launched:
     zone = request.offering.zone
-    inventory.expect(request.cluster.id, zone)
+    inventory.expect(request.cluster.id, zone, is_scheduler=request.group.name == SCHEDULER)
     request_id, pause = request.token, pauses()
     for _ in range(ATTEMPTS):
         operation = _send(api, zone, request_id, body)
@@ -89,14 +91,9 @@ def _outcome(
     if count == request.count:
         return request.names, None
     if error and not count:
-        return [], error
+        return [], _hidden_cause(api, request, operation) or error
     # Only the operations of the single VMs say which they are.
-    parts = api.items(
-        "zoneOperations.list",
-        "operationType,targetLink,status,error,httpErrorStatusCode",
-        zone=request.offering.zone,
-        filter=f'operationGroupId = "{operation.get("operationGroupId")}"',
-    )
+    parts = api.items("zoneOperations.list", _PART_FIELDS, **_parts_of(request, operation))
     results = {
         names.last(part["targetLink"]): api.failure(part)
         for part in parts
@@ -114,6 +111,29 @@ def _outcome(
     )
     lasting = (each for each in causes if not isinstance(each, TransientError))
     return made, next(lasting, causes[0] if causes else unexplained)
+
+
+def _parts_of(request: LaunchRequest, operation: Json) -> dict[str, str]:
+    query = f'operationGroupId = "{operation.get("operationGroupId")}"'
+    return {"zone": request.offering.zone, "filter": query}
+
+
+def _hidden_cause(api: Api, request: LaunchRequest, operation: Json) -> VMProviderError | None:
+    """Why no VM was made, where the bulk insert says only that it fell short."""
+    if any(each.get("code") != FELL_SHORT for each in operation["error"]["errors"]):
+        return None
+    where = _parts_of(request, operation)
+    try:
+        # One page and one try: this filter is costly against the rate quota.
+        page = api.send(
+            api.request("zoneOperations.list", fields=f"items({_PART_FIELDS})", **where)
+        )
+    except VMProviderError as error:
+        logger.debug("The operations of a failed launch could not be read: %s", error)
+        return None
+    parts = (part for part in page.get("items", ()) if part["operationType"] == "insert")
+    causes = filter(None, map(api.failure, parts))
+    return min(causes, key=lambda cause: isinstance(cause, TransientError), default=None)
 
 
 def _describe(inventory: Inventory, request: LaunchRequest, made: list[str]) -> list[VM]:

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dask_vmprovider.errors import ConfigurationError, TransientError
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import creation_time
-from dask_vmprovider.gcp.compute import label_filter
 from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.firewall import Rule
 from dask_vmprovider.gcp.lookups import Project
+from dask_vmprovider.gcp.outages import partial_listing
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.gcp.tpu.compute import REQUESTS
 from dask_vmprovider.model import CLUSTER_LABEL, VM, Resource, VMState
@@ -24,11 +24,10 @@ RULE = "firewall rule"
 
 
 def disks(project: Project, cluster_id: str | None) -> list[Resource]:
-    listed = project.api.items(
-        "disks.aggregatedList",
-        "name,zone,labels,users,status,creationTimestamp",
-        filter=label_filter(cluster_id),
-    )
+    fields = "name,zone,labels,users,status,creationTimestamp"
+    listed, missing = project.inventory.everywhere("disks.aggregatedList", fields, cluster_id)
+    if hiding := project.outages.hiding(cluster_id, missing):
+        raise partial_listing(hiding)
     return [
         Resource(
             DISK,
@@ -89,8 +88,10 @@ def removal_command(project: Project, things: Sequence[VM | Resource]) -> str:
 
 def _tags_in_use(project: Project, cluster_id: str | None) -> set[str]:
     """The tags of the VMs that are not on their way out."""
-    instances = project.inventory.instances(cluster_id)
+    instances, missing = project.inventory.instances(cluster_id)
+    slices, missing_tpus = project.slices.with_tags(cluster_id)
+    if missing or missing_tpus:
+        raise partial_listing(missing | missing_tpus)
     tags = (instance.get("tags", {}).get("items", []) for instance in instances)
-    tagged = [*zip(project.deletions.mark(instances), tags, strict=True)]
-    tagged += project.slices.with_tags(cluster_id)
+    tagged = [*zip(project.deletions.mark(instances), tags, strict=True), *slices]
     return {tag for vm, its in tagged if vm.state is not VMState.DELETING for tag in its}

@@ -16,6 +16,7 @@ from dask_vmprovider.gcp.firewall import Rules
 from dask_vmprovider.gcp.images import DEFAULT_DISK_GB, Images
 from dask_vmprovider.gcp.network import Subnet, find_subnet
 from dask_vmprovider.gcp.options import GCPOptions, check_shape, objection
+from dask_vmprovider.gcp.outages import Outages
 from dask_vmprovider.gcp.prices import Prices
 from dask_vmprovider.gcp.quotas import ProjectQuotas
 from dask_vmprovider.gcp.template import Template
@@ -38,9 +39,10 @@ class Project:
         self.prices = Prices(self.api)
         self.quotas = ProjectQuotas(self.api, self.places)
         self.rules = Rules(self.api, self.host, options.extra_ports)
-        self.inventory = Inventory(self.api)
+        self.outages = Outages(self.places)
+        self.inventory = Inventory(self.api, self.outages, lambda: self.catalog.zones)
         self.deletions = Deletions(self.api, self.inventory)
-        self.slices = Slices(self.api, lambda: self.catalog.zones)
+        self.slices = Slices(self.api, self.places, lambda: self.catalog.zones)
         self.subnet = functools.cache(self._find_subnet)
 
     def offerings(self, shape: Shape) -> list[Offering]:

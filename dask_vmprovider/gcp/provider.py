@@ -16,6 +16,7 @@ from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY, network_tags
 from dask_vmprovider.gcp.launch import launch
 from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.options import GCPOptions
+from dask_vmprovider.gcp.outages import partial_listing
 from dask_vmprovider.gcp.request import bulk_insert
 from dask_vmprovider.gcp.tpu.catalog import is_slice
 from dask_vmprovider.gcp.tpu.launch import launch_slices, node_body
@@ -130,11 +131,21 @@ class GCPProvider:
 
     def list_vms(self, cluster_id: str | None) -> list[VM]:
         project = self._project
-        vms = project.deletions.mark(project.inventory.instances(cluster_id))
-        return vms + project.slices.vms(cluster_id)
+        instances, missing = project.inventory.instances(cluster_id)
+        slices, missing_tpus = project.slices.with_tags(cluster_id)
+        vms = project.deletions.mark(instances) + [vm for vm, _ in slices]
+        if missing or missing_tpus:
+            error = partial_listing(missing | missing_tpus)
+            error.vms = vms
+            raise error
+        return vms
 
     def delete(self, vms: Sequence[VM]) -> None:
         for vm in vms:
+            if is_slice(vm.machine_type):
+                self._project.slices.expect(vm.cluster_id, vm.zone)
+            else:
+                self._project.outages.note(vm.cluster_id, vm.zone, ends=vm.group == SCHEDULER)
             if vm.group == SCHEDULER:  # the end: another process may have added slices
                 self._project.slices.survey_next(vm.cluster_id)
         try:

@@ -7,10 +7,25 @@ import math
 import time
 from collections.abc import Sequence
 
-from dask_vmprovider.errors import ClusterExistsError, ClusterNotFoundError, ConfigurationError
+from dask_vmprovider.errors import (
+    ClusterExistsError,
+    ClusterNotFoundError,
+    ConfigurationError,
+    PartialListingError,
+)
 from dask_vmprovider.model import NAME_LABEL, SCHEDULER, VM, VMState, slug
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session.reaper import live_clusters
+
+
+def visible(
+    provider: Provider, cluster_id: str | None
+) -> tuple[Sequence[VM], PartialListingError | None]:
+    """The VMs in the zones that answer, and the error to raise if those are not enough."""
+    try:
+        return provider.list_vms(cluster_id), None
+    except PartialListingError as error:
+        return error.vms, error
 
 
 def named(vms: Sequence[VM], name: str) -> list[VM]:
@@ -27,7 +42,8 @@ def refuse_name_in_use(provider: Provider, name: str, own_id: str) -> None:
     """Of two clusters that start at once, the one whose scheduler's VM is younger gives way."""
     if not slug(name):
         raise ConfigurationError(f"The name {name!r} has no ASCII letter or digit.", "Add one.")
-    vms = named(provider.list_vms(None), name)
+    # A zone that is down must not stop every start. Namesakes can be told apart by their ids.
+    vms = named(visible(provider, None)[0], name)
     rivals = live_clusters(vms, time.time()) - {own_id}
     born = {vm.cluster_id: (vm.created, vm.cluster_id) for vm in vms if vm.group == SCHEDULER}
     # A cluster's VM that is not listed yet is the younger.
@@ -41,8 +57,10 @@ def refuse_name_in_use(provider: Provider, name: str, own_id: str) -> None:
 
 def vms_of(provider: Provider, name: str) -> list[VM]:
     """The VMs of the one cluster with this name. A live one goes before what others left."""
-    everything = provider.list_vms(None)
+    everything, partial = visible(provider, None)
     vms = named(everything, name)
+    if partial and not any(vm.group == SCHEDULER or vm.cluster_id == name for vm in vms):
+        raise partial
     if not vms:
         raise not_found(name, everything)
     ids = live_clusters(vms, time.time()) or {max(vms, key=lambda vm: vm.created).cluster_id}

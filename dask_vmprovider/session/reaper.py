@@ -35,6 +35,7 @@ def live_clusters(vms: Sequence[VM], now: float) -> set[str]:
 
 
 def reap(provider: Provider, dry_run: bool, firewalls: bool) -> list[VM | Resource]:
+    """Deletes nothing after a partial listing, in which a live cluster may look like orphans."""
     resources = provider.leftovers(None)
     # VMs second, so that a cluster which starts between the two listings counts as live.
     vms, now = provider.list_vms(None), time.time()

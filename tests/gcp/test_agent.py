@@ -95,6 +95,7 @@ def test_google_auth_gets_and_refreshes_the_forwarded_token(gce, boot):
     assert first not in repr(forwarded)
     assert forwarded[0].expires == pytest.approx(gce.auth.tokens[first].expires, abs=30)
     env = {**os.environ, **guest.serve_credentials(lambda: forwarded.pop(0).secret)}
+    assert env["GCE_METADATA_MTLS_MODE"] == "none"
     output = subprocess.check_output([sys.executable, "-c", TASK], env=env, text=True)
     assert output.split() == ["True", gce.project, gce.vms[0].name, "True", first, "True", second]
 

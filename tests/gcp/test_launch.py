@@ -208,3 +208,22 @@ def test_threads_launch_side_by_side(gce):
         results = list(pool.map(driver.provider.launch, requests))
     for request, launched in zip(requests, results, strict=True):
         assert [vm.name for vm in launched.vms if vm.private_address] == request.names
+
+
+@pytest.mark.parametrize(
+    ("failure", "error"),
+    [
+        ((403, "QUOTA_EXCEEDED", "Quota 'CPUS' exceeded."), errors.QuotaError),
+        ((400, "INVALID_USAGE", "No such setting."), errors.ConfigurationError),
+        ((503, "ZONE_RESOURCE_POOL_EXHAUSTED", "None is left."), errors.CapacityError),
+    ],
+)
+def test_a_launch_that_only_says_it_fell_short_is_asked_why_once(gce, failure, error):
+    gce.hides_launch_causes, gce.launch_failures = True, [failure, failure]
+    driver = Driver()
+    with pytest.raises(error, match=failure[1]):
+        driver.launch(3)
+    gce.inject("throttle:zoneOperations.list:times=always")
+    with pytest.raises(errors.CapacityError, match="did not say why"):
+        driver.launch(3)
+    assert [call.operation for call in gce.calls].count("zoneOperations.list") == 2

@@ -171,3 +171,19 @@ def test_a_startup_script_carries_the_same_files(gce, options, releases):
     assert "user-data" not in metadata
     # With -n, bash only parses.
     subprocess.run(["bash", "-n"], input=metadata["startup-script"], text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "error"),
+    [
+        (7, "User does not have permission to submit requests into this queue", errors.QuotaError),
+        (9, "Insufficient reserved capacity. Contact customer support.", errors.CapacityError),
+    ],
+)
+def test_one_zones_refusal_leaves_the_others_open(gce, code, message, error):
+    gce.tpus.refusals["us-central1-a"] = code, message
+    driver = Driver(tpu_type="v2-8", service_account="default")
+    with pytest.raises(error) as caught:
+        driver.launch()
+    assert getattr(caught.value, "zone_prefix", None) is None
+    assert [vm.zone for vm in driver.launch(choice=1)] == ["us-central1-b"]

@@ -69,7 +69,8 @@ class ComputeEngine(Cloud):
         address = f"127.0.0.1:{server.server_address[1]}"
         # google-auth probes the second, and older releases and other languages read the third.
         names = ("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT")
-        return dict.fromkeys(names, address)
+        # Some releases would speak TLS to it on a VM that has certificates for the real service.
+        return {**dict.fromkeys(names, address), "GCE_METADATA_MTLS_MODE": "none"}
 
     def ask(self, target: str) -> tuple[int, str, bytes]:
         """The metadata service's status, content type and body. http.client uses no proxy."""

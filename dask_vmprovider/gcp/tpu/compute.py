@@ -8,7 +8,7 @@ import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
 from dask_vmprovider.errors import (
@@ -21,6 +21,7 @@ from dask_vmprovider.errors import (
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import Api, Json
 from dask_vmprovider.gcp.errors import NotFoundError
+from dask_vmprovider.gcp.outages import overlapping, partial_listing
 from dask_vmprovider.model import CLUSTER_LABEL, VM, VMState
 from dask_vmprovider.retry import retrying
 
@@ -40,6 +41,7 @@ _STATES = {
     **dict.fromkeys(("HIDING", "HIDDEN", "FAILED", "SUSPENDING", "SUSPENDED"), VMState.STOPPED),
 }
 _WAITING = ("CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES")
+_Tagged = list[tuple[VM, list[str]]]
 
 
 def slice_id(zone: str, collection: str, name: str) -> str:
@@ -91,8 +93,11 @@ def _request_to_vm(request: Json, node: VM | None) -> VM:
 class Slices:
     """A cluster that is known to have no slices costs no call to the TPU API."""
 
-    def __init__(self, api: Api, own_zones: Callable[[], Sequence[str]]) -> None:
+    def __init__(
+        self, api: Api, places: Sequence[str], own_zones: Callable[[], Sequence[str]]
+    ) -> None:
         self._api = api
+        self._places = places
         self._own_zones = own_zones
         self._lock = threading.Lock()
         self._zones: dict[str, set[str]] = {}
@@ -110,35 +115,53 @@ class Slices:
     def survey_next(self, cluster_id: str) -> None:
         self._surveyed.discard(cluster_id)
 
-    def vms(self, cluster_id: str | None) -> list[VM]:
-        return [vm for vm, _ in self.with_tags(cluster_id)]
-
-    def with_tags(self, cluster_id: str | None) -> list[tuple[VM, list[str]]]:
+    def with_tags(self, cluster_id: str | None) -> tuple[_Tagged, set[str]]:
+        """Also the zones that were left out, and may hold more."""
         with self._lock:
             zones = sorted(self._zones.get(cluster_id or "", ()))
         # Zones that matter are asked by name, since a survey passes over those that are down.
         listed = [each for zone in zones for each in self.in_zone(zone)]
-        surveyed = [] if cluster_id in self._surveyed else self._survey()
+        surveyed, missing = ([], set()) if cluster_id in self._surveyed else self._survey()
         listed += [each for each in surveyed or () if each[0].zone not in zones]
         found = [each for each in listed if cluster_id in (None, each[0].cluster_id)]
-        if cluster_id and surveyed is not None:
+        near = overlapping(missing - {*zones}, self._places)
+        if unsure := near if cluster_id else missing - near:
+            logger.warning("TPU slices could not be looked for in %s.", ", ".join(sorted(unsure)))
+        if not cluster_id:
+            return found, near
+        if surveyed is not None and not near:
             self.trust(cluster_id)
-            for vm, _ in found:
-                self.expect(cluster_id, vm.zone)
+        for vm, _ in found:
+            self.expect(cluster_id, vm.zone)
+        return found, set()
+
+    def in_zone(self, zone: str) -> _Tagged:
+        """Those of all our clusters: the API has no filter."""
+        found, missing = self._look(zone)
+        if missing:
+            raise partial_listing([zone])
         return found
 
-    def in_zone(self, zone: str) -> list[tuple[VM, list[str]]]:
-        """Those of all our clusters: the API has no filter."""
+    def _look(self, zone: str) -> tuple[_Tagged, set[str]]:
+        missing: set[str] = set()
+
+        def listed(method: str, collection: str, fields: str) -> Iterator[Json]:
+            parent = f"projects/{self._api.project}/locations/{zone}"
+            mask = f"nextPageToken,unreachable,{collection}({fields})"
+            for page in self._api.pages(method, parent=parent, fields=mask):
+                missing.update(map(names.last, page.get("unreachable", ())))
+                yield from page.get(collection, ())
+
         found: dict[str, tuple[VM, list[str]]] = {}
-        for node in self._list("tpu:projects.locations.nodes.list", NODES, _NODE_FIELDS, zone):
+        for node in listed("tpu:projects.locations.nodes.list", NODES, _NODE_FIELDS):
             vm = _node_to_vm(node)
             found[vm.id] = vm, node.get("tags", [])
         method = "tpu:projects.locations.queuedResources.list"
-        for request in self._list(method, REQUESTS, _REQUEST_FIELDS, zone):
+        for request in listed(method, REQUESTS, _REQUEST_FIELDS):
             key = _request_to_vm(request, None).id
             vm = _request_to_vm(request, found[key][0] if key in found else None)
             found[key] = vm, _wanted_node(request).get("tags", [])
-        return [each for each in found.values() if CLUSTER_LABEL in each[0].labels]
+        return [each for each in found.values() if CLUSTER_LABEL in each[0].labels], missing
 
     def delete(self, vms: Sequence[VM]) -> None:
         failed: dict[str, VMProviderError] = {}
@@ -163,32 +186,29 @@ class Slices:
         if failed:
             raise min(failed.values(), key=lambda error: isinstance(error, TransientError))
 
-    def _survey(self) -> list[tuple[VM, list[str]]] | None:
+    def _survey(self) -> tuple[_Tagged | None, set[str]]:
         """None if the API is down, which must not keep anyone from Compute Engine's VMs."""
         if time.monotonic() < self._closed_until:
-            return []
+            return [], set()
         try:
-            return self.in_zone(EVERYWHERE)
+            return self._look(EVERYWHERE)
         except (APIDisabledError, PermissionDeniedError) as error:
             logger.debug("TPU slices are not looked for: %s", error)
         except TransientError as error:
             logger.warning("TPU slices could not be looked for. %s", error.cause)
-            return None
+            return None, set()
         except ConfigurationError:  # the API does not document its wildcard
-            return [each for zone in self._own_zones() for each in self._in_any_zone(zone)]
+            return self._zone_by_zone()
         self._closed_until = time.monotonic() + CLOSED_SECONDS
-        return []
+        return [], set()
 
-    def _in_any_zone(self, zone: str) -> list[tuple[VM, list[str]]]:
-        try:
-            return self.in_zone(zone)
-        except ConfigurationError:  # it has no TPUs
-            return []
-
-    def _list(self, method: str, collection: str, fields: str, zone: str) -> list[Json]:
-        pages = self._api.pages(
-            method,
-            parent=f"projects/{self._api.project}/locations/{zone}",
-            fields=f"nextPageToken,{collection}({fields})",
-        )
-        return [each for page in pages for each in page.get(collection, ())]
+    def _zone_by_zone(self) -> tuple[_Tagged, set[str]]:
+        found, missing = [], set()
+        for zone in self._own_zones():
+            try:
+                found += self.in_zone(zone)
+            except TransientError:
+                missing.add(zone)
+            except ConfigurationError:
+                logger.debug("%s has no TPUs.", zone)
+        return found, missing

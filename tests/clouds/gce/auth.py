@@ -41,6 +41,8 @@ class Auth:
         self.token_seconds = 3600
         self.revoked = False
         """Whether the user's key has stopped working."""
+        self.key_id = "testing"
+        """Of the one key that works."""
         self.tokens = {}
 
     def key(self):
@@ -53,7 +55,7 @@ class Auth:
         return {
             "type": "service_account",
             "project_id": self.cloud.project,
-            "private_key_id": "testing",
+            "private_key_id": self.key_id,
             "private_key": pem.decode(),
             "client_email": self.user,
             "token_uri": self.cloud.server.url + TOKEN_PATH,
@@ -75,9 +77,10 @@ class Auth:
             verify = _private_key().public_key().verify
             verify(_decode(signature), signed.encode(), padding.PKCS1v15(), hashes.SHA256())
             claims = json.loads(_decode(signed.partition(".")[2]))
+            claims |= json.loads(_decode(signed.partition(".")[0]))
         except (ValueError, InvalidSignature):
             claims = {}
-        if self.revoked or claims.get("iss") != self.user:
+        if self.revoked or claims.get("kid") != self.key_id or claims.get("iss") != self.user:
             refusal = {"error": "invalid_grant", "error_description": "Invalid JWT Signature."}
             return Response.json(refusal, 400)
         if not claims.get("scope"):

@@ -36,6 +36,7 @@ class GCE(Cloud):
         "instances.bulkInsert": "launch",
         "instances.list": "list",
         "instances.aggregatedList": "list",
+        "batch.instances.list": "list",
         "instances.delete": "delete",
         "batch.instances.delete": "delete",
         "tpu:projects.locations.nodes.create": "launch",
@@ -66,6 +67,14 @@ class GCE(Cloud):
         """An HTTP status, a code and a message for each of the next launches' operations."""
         self.failing_deletions = 0
         """How many deletions will be accepted, and then fail."""
+        self.hides_launch_causes = False
+        """Whether a bulk insert that makes no VM says only VM_MIN_COUNT_NOT_REACHED."""
+        self.dead_zones = set()
+        """Their calls fail, and listings of every zone leave them out."""
+        self.outage_sign = "unreachables"
+        """How such a listing says so: that, "scope" or "page" for a warning, or "error"."""
+        self.quota_projects = {self.project: True}
+        """Those that the user may charge calls to, and whether their APIs are enabled."""
         self.batched = []
         """The calls inside batches."""
         self.projects = {self.project}
@@ -254,7 +263,10 @@ class GCE(Cloud):
         handler = self.handlers[query.operation]
         waits = query.operation.endswith("Operations.wait")
         with self.lock:
+            self._check_quota_project(query, request.headers.get("x-goog-user-project"))
             self._authorize(query, method)
+            if query.get("zone") in self.dead_zones:
+                raise errors.backend_error()
             self._count(query, request.method)
             self.catalog.check_place(query)
             if "requestId" in method["parameters"] and document is self.document:
@@ -262,6 +274,12 @@ class GCE(Cloud):
             elif not waits:
                 result = handler(query)
         return Response.json(discovery.select(handler(query) if waits else result, mask))
+
+    def _check_quota_project(self, query, project):
+        if project and project not in self.quota_projects:
+            raise errors.user_project_denied(project)
+        if project and not self.quota_projects[project]:
+            raise errors.api_disabled(project, query.operation.rpartition(":")[0] or "compute")
 
     def _authorize(self, query, method):
         caller, service = query.caller, query.operation.rpartition(":")[0] or "compute"

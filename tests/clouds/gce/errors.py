@@ -109,6 +109,14 @@ def api_disabled(project, service="compute"):
     return Refusal(403, "accessNotConfigured", message, "usageLimits", "SERVICE_DISABLED")
 
 
+def user_project_denied(project):
+    message = (
+        f"Caller does not have required permission to use project {project}. Grant the caller "
+        "the roles/serviceusage.serviceUsageConsumer role, and then retry."
+    )
+    return Refusal(403, "forbidden", message, info="USER_PROJECT_DENIED")
+
+
 def backend_error(status=503):
     reason = "backendError" if status == 503 else "internalError"
     return Refusal(status, reason, "Internal error. Please try again or contact Google Support.")

@@ -119,7 +119,8 @@ class Instances:
         if len(made) < least:
             message = f"Requested minimum count of {least} VMs could not be created."
             causes = [errors.failure(503, "VM_MIN_COUNT_NOT_REACHED", message)]
-            causes += {each[1]["code"]: each for each in failures.values()}.values()
+            if not self.cloud.hides_launch_causes:
+                causes += {each[1]["code"]: each for each in failures.values()}.values()
         else:
             self._create(query, wanted, made)
         group = {"operationGroupId": str(uuid.uuid4())}

@@ -89,6 +89,10 @@ def paged(cloud, query, kind, items):
 
 
 def aggregated(cloud, query, kind, items):
+    dead, sign = cloud.dead_zones, cloud.outage_sign
+    if dead and sign == "error":
+        raise errors.backend_error()
+    items = (item for item in items if item["zone"].rpartition("/")[2] not in dead)
     page, more = _page(query, items, cloud.page_size)
     scopes = {}
     for zone in cloud.catalog.zones:
@@ -96,4 +100,12 @@ def aggregated(cloud, query, kind, items):
         message = f"There are no results for scope 'zones/{zone}' on this page."
         warning = {"warning": {"code": "NO_RESULTS_ON_PAGE", "message": message}}
         scopes[f"zones/{zone}"] = {kind + "s": found} if found else warning
+    for zone in dead:
+        del scopes[f"zones/{zone}"]
+        if sign == "scope":
+            scopes[f"zones/{zone}"] = {"warning": {"code": "UNREACHABLE"}}
+        elif sign == "page":
+            more["warning"] = {"code": "PARTIAL_SUCCESS"}
+        else:
+            more.setdefault("unreachables", []).append(f"zones/{zone}")
     return {"kind": f"compute#{kind}AggregatedList", "items": scopes, **more}

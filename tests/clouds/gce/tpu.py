@@ -113,6 +113,8 @@ class Tpus:
         self.cloud = cloud
         self.has_wildcard = True
         """Whether the location "-" lists every zone, which Google does not promise."""
+        self.refusals = {}
+        """By zone, the gRPC code and the message with which a creation's operation fails."""
         self._nodes = []
         self._operations = {}
         handlers = {
@@ -171,6 +173,9 @@ class Tpus:
         fault = self.cloud.take_fault(("stockout", "quota"), query.operation, "launch")
         if fault == "quota":
             raise Status("RESOURCE_EXHAUSTED", "Quota limit 'TPUPerProjectPerZone' was exceeded.")
+        if node.zone in self.refusals:
+            code, message = self.refusals[node.zone]
+            return self._operation(node, {"error": {"code": code, "message": message}})
         if fault or not self._provision(node):
             message = f'There is no more capacity in the zone "{node.zone}".'
             return self._operation(node, {"error": {"code": 8, "message": message}})
@@ -239,7 +244,11 @@ class Tpus:
             found = [n.describe() for n in here if n.hosts and not (n.request and n.preempted)]
         else:
             found = [node.describe_request() for node in here if node.request]
-        return listing.paged(self.cloud, query, kind, found)
+        dead = sorted(each for each in self.cloud.dead_zones & {*ZONES} if zone in ("-", each))
+        found = [each for each in found if each["name"].split("/")[3] not in dead]
+        return listing.paged(self.cloud, query, kind, found) | (
+            {"unreachable": dead} if dead else {}
+        )
 
     def _delete(self, query):
         name = query["name"]
