@@ -5,7 +5,7 @@ import os
 from dask_vmprovider import GCPCluster
 
 with (
-    GCPCluster(n_workers=1, worker_gpu=2, worker_gpu_type="T4") as cluster,
+    GCPCluster(n_workers=1, worker_gpu=2) as cluster,
     cluster.get_client() as client,
 ):
     print("devices:", sorted(client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()))

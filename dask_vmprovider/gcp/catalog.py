@@ -39,6 +39,8 @@ def _offering(zone: str, machine: Json) -> Offering:
     name = machine["name"]
     # TPU chips are listed as accelerators too.
     cards = {} if families.has_tpus(name) else (machine.get("accelerators") or [{}])[0]
+    if name in families.PART_OF_A_CARD:  # the guest sees one GPU, whatever the API counts
+        cards = {"guestAcceleratorType": "nvidia-rtx-pro-6000", **cards, "guestAcceleratorCount": 1}
     return Offering(
         zone,
         name,
@@ -86,7 +88,7 @@ class Catalog:
         if not kind or shape.gpus not in gpus.counts(machine_type, first.cpus, kind):
             raise MachineTypeError(
                 f"{machine_type} cannot take {wanted}: only N1 machines take attached GPUs (T4, "
-                "P4, P100 or V100), in a power of two that suits their cores.",
+                "P4 or V100), in a power of two that suits their cores.",
                 drop,
             )
         if fitted := self._attach(found, kind, shape.gpus):

@@ -53,7 +53,7 @@ def to_vm(instance: Json) -> VM:
         name=instance["name"],
         labels=instance.get("labels", {}),
         zone=zone,
-        machine_type=names.last(instance["machineType"]),
+        machine_type=names.last(instance.get("machineType", "")),
         # TERMINATED means stopped: a deleted VM is not listed at all.
         state=_STATES.get(instance["status"], VMState.STOPPED),
         created=creation_time(instance),

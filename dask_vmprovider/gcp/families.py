@@ -11,7 +11,7 @@ _HARD_DISK_BY_DEFAULT = {
     *("f1", "g1", "e2", "n1", "n2", "n2d", "t2d", "t2a", "c2", "c2d", "m1", "m2", "a2")
 }
 _HYPERDISK_ONLY = {"n4", "n4a", "n4d", "c4", "c4a", "c4d", "m4", "x4", "a4", "a4x", "g4"}
-_HYPERDISK_ONLY |= {"ct6e", "tpu7x"}
+_HYPERDISK_ONLY |= {"c4n", "m4n", "h4d", "ct6e", "tpu7x"}
 _NO_HARD_DISK = {"c3", "c3d", "g2", "a3", "h3", "m3"}
 _NO_HYPERDISK = {"e2", "n1"}
 _ARM = {"t2a", "c4a", "n4a", "a4x"}
@@ -19,6 +19,8 @@ _NO_LIVE_MIGRATION = {"a2", "a3", "a4", "a4x", "g2", "g4", "h3", "h4d"}
 _NO_PLACEMENT = {"e2", "n1", "t2d", "t2a", "f1", "g1"}
 # They need a reservation, a commitment or a sole-tenant node.
 _NOT_PLAIN = re.compile(r"^(a4|a4x|x4|m2|a3-ultragpu|a3-edgegpu)-|-(metal|node)\b")
+_SPOT_ONLY = {"a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g"}
+PART_OF_A_CARD = {"g4-standard-6": 1 / 8, "g4-standard-12": 1 / 4, "g4-standard-24": 1 / 2}
 
 
 def family(machine_type: str) -> str:
@@ -50,7 +52,13 @@ def has_tpus(machine_type: str) -> bool:
 
 def is_plain(machine_type: str) -> bool:
     """Whether anyone may launch it, and might want it without naming it."""
-    return not (has_tpus(machine_type) or _NOT_PLAIN.search(machine_type))
+    is_special = has_tpus(machine_type) or machine_type in PART_OF_A_CARD
+    return not (is_special or _NOT_PLAIN.search(machine_type))
+
+
+def is_spot_only(machine_type: str) -> bool:
+    """Asked for on demand, it can look like a stock-out."""
+    return machine_type in _SPOT_ONLY
 
 
 def takes_placement(machine_type: str) -> bool:

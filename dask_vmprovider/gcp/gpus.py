@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 
+from dask_vmprovider.errors import ImageError, MachineTypeError
 from dask_vmprovider.gcp import families
+from dask_vmprovider.model import Offering, Shape
 
-DEFAULT = "nvidia-tesla-t4"
+DEFAULT = "nvidia-l4"
 # For each number of cards that an N1 machine can take, the most cores that it may then have.
 ATTACHABLE = {
-    DEFAULT: {1: 48, 2: 48, 4: 96},
+    "nvidia-tesla-t4": {1: 48, 2: 48, 4: 96},
     "nvidia-tesla-p4": {1: 24, 2: 48, 4: 96},
-    "nvidia-tesla-p100": {1: 16, 2: 32, 4: 64},
     "nvidia-tesla-v100": {1: 12, 2: 24, 4: 48, 8: 96},
 }
 
@@ -28,8 +29,41 @@ def matches(wanted: str | None, found: str) -> bool:
 
 
 def attachable(wanted: str | None) -> str | None:
-    """Google's name for a model, if it is one that is attached and not built in."""
+    """Google's name for a model, if it is one that is attached and not built in. None is a T4."""
     return next((name for name in ATTACHABLE if matches(wanted, name)), None)
+
+
+def check(shape: Shape) -> None:
+    """Refuse GPUs that are gone, or that the default image's driver cannot run."""
+    wanted = model(shape.gpu_type or "")
+    if wanted in ("p100", "k80"):
+        raise MachineTypeError(
+            f"Google Cloud has retired the {wanted.upper()}.", 'Pass gpu_type="L4".'
+        )
+    if "source_image" in shape.extras:
+        return
+    if wanted in ("v100", "p4"):
+        raise ImageError(
+            f"The {wanted.upper()} needs NVIDIA's proprietary driver, not the open one of the "
+            "default image.",
+            'Pass gpu_type="L4", or a source_image with that driver, of branch 580 or older.',
+        )
+    for name in families.PART_OF_A_CARD.keys() & {*shape.machine_types}:
+        raise ImageError(
+            f"{name} has part of a GPU, which needs a vGPU driver that the default image lacks.",
+            'Choose "g4-standard-48", or pass a source_image with that driver.',
+        )
+
+
+def with_default_model(offerings: list[Offering], shape: Shape) -> list[Offering]:
+    """With no model named, leave out the T4, which is being retired, if an L4 will do."""
+    has_default = not shape.gpu_type and any(
+        each.gpu_type == DEFAULT
+        and shape.gpus <= each.gpus < 2 * shape.gpus
+        and (each.cpus >= shape.cpus and each.memory >= shape.memory)
+        for each in offerings
+    )
+    return [each for each in offerings if not (has_default and each.gpu_type in ATTACHABLE)]
 
 
 def counts(machine_type: str, cpus: int, gpu_type: str) -> list[int]:

@@ -18,7 +18,8 @@ _UNFIT = {"windows-cloud": "systemd", "cos-cloud": "apt"}
 _PLAIN = "projects/ubuntu-os-cloud/global/images/family/"
 _ACCELERATED = "projects/ubuntu-os-accelerator-images/global/images/family/"
 _DRIVERS = (580, 595)
-"""The oldest first: later branches have dropped the P4, P100 and V100."""
+_NEWEST_KNOWN = 26
+"""The year of the newest Ubuntu LTS that this release was written for."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Images:
             except NotFoundError as error:
                 missing = error
         raise ImageError(
-            f"There is no image {path!r} in project {project}. {missing.cause}",
+            f"There is no image {candidates[0]!r} in project {project}. {missing.cause}",
             'Set source_image="projects/PROJECT/global/images/family/FAMILY" to one that '
             "`gcloud compute images list` shows.",
         ) from missing
@@ -85,14 +86,20 @@ class Images:
 
 def _defaults(offering: Offering) -> tuple[str, ...]:
     """Image families, best first."""
-    if families.family(offering.machine_type) == "tpu7x":
-        return (_ACCELERATED + "ubuntu-accel-2404-amd64-tpu-tpu7x",)
+    # An LTS comes in April of each even year. Those that are newer than this code come last, for
+    # when Google has deprecated the others.
+    later = range(_NEWEST_KNOWN + 2, time.gmtime().tm_year % 100 + 1, 2)
     if families.has_tpus(offering.machine_type):
-        return (_ACCELERATED + "ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e",)
+        is_seventh = families.family(offering.machine_type) == "tpu7x"
+        chips, first = ("tpu7x", 24) if is_seventh else ("v5e-v5p-v6e", 22)
+        years = (*range(first, _NEWEST_KNOWN + 1, 2), *later)
+        return tuple(f"{_ACCELERATED}ubuntu-accel-{year}04-amd64-tpu-{chips}" for year in years)
     suffix = "arm64" if offering.architecture == "aarch64" else "amd64"
     if offering.gpus:
-        family = f"{_ACCELERATED}ubuntu-accelerator-2404-{suffix}-with-nvidia-"
-        return tuple(f"{family}{driver}" for driver in _DRIVERS)
-    # An LTS comes in April of each even year. Until its family exists, an earlier one is current.
-    years = range(max(time.gmtime().tm_year % 100 // 2 * 2, 26), 23, -2)
+        return tuple(
+            f"{_ACCELERATED}ubuntu-accelerator-{year}04-{suffix}-with-nvidia-{driver}"
+            for year in (24, _NEWEST_KNOWN, *later)
+            for driver in _DRIVERS
+        )
+    years = (*range(_NEWEST_KNOWN, 23, -2), *later)
     return tuple(f"{_PLAIN}ubuntu-{year}04-lts-{suffix}" for year in years)

@@ -15,7 +15,7 @@ from dask_vmprovider.errors import (
     TransientError,
     VMProviderError,
 )
-from dask_vmprovider.gcp import names
+from dask_vmprovider.gcp import families, names
 from dask_vmprovider.gcp.api import Api, Json
 from dask_vmprovider.gcp.compute import Inventory, vm_id
 from dask_vmprovider.gcp.errors import FELL_SHORT
@@ -29,7 +29,12 @@ _PART_FIELDS = "operationType,targetLink,status,error,httpErrorStatusCode"
 
 
 def launch(api: Api, inventory: Inventory, request: LaunchRequest, body: Json) -> Launched:
-    zone = request.offering.zone
+    zone, machine_type = request.offering.zone, request.offering.machine_type
+    if families.is_spot_only(machine_type) and not request.offering.spot:
+        raise CapacityError(
+            f"{machine_type} VMs are not sold on demand, so there is nothing to fall back on.",
+            "List more zones, or try later.",
+        )
     inventory.expect(request.cluster.id, zone, is_scheduler=request.group.name == SCHEDULER)
     request_id, pause = request.token, pauses()
     for _ in range(ATTEMPTS):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.gcp import families, names, overrides
+from dask_vmprovider.gcp import families, gpus, names, overrides
 from dask_vmprovider.gcp.api import Api, schemas
 from dask_vmprovider.gcp.auth import Login
 from dask_vmprovider.gcp.catalog import Catalog, places
@@ -22,7 +22,7 @@ from dask_vmprovider.gcp.quotas import ProjectQuotas
 from dask_vmprovider.gcp.template import Template
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.gcp.tpu.compute import Slices
-from dask_vmprovider.gcp.tpu.launch import slice_offerings
+from dask_vmprovider.gcp.tpu.launch import find_runtime, slice_offerings
 from dask_vmprovider.model import Offering, Shape
 
 
@@ -43,15 +43,18 @@ class Project:
         self.inventory = Inventory(self.api, self.outages, lambda: self.catalog.zones)
         self.deletions = Deletions(self.api, self.inventory)
         self.slices = Slices(self.api, self.places, lambda: self.catalog.zones)
+        self.tpu_runtime = functools.cache(functools.partial(find_runtime, self.api))
         self.subnet = functools.cache(self._find_subnet)
 
     def offerings(self, shape: Shape) -> list[Offering]:
         shape = self.template.shape(shape)
         check_shape(self.options, shape)
+        gpus.check(shape)
         found = []
         for name in shape.machine_types:
             if tpu_catalog.is_slice(name):
-                found += slice_offerings(self.api, self.catalog.zones, name, shape)
+                found += slice_offerings(self.api, self.catalog.zones, name)
+                self.tpu_runtime(found[-1].zone, name, shape.extras.get("tpu_runtime"))
             else:
                 found += self.catalog.offerings(name, shape)
                 self.images.boot_disk(found[-1], shape)
@@ -60,6 +63,7 @@ class Project:
     def catalogue(self, shape: Shape) -> list[Offering]:
         shape = self.template.shape(shape)
         check_shape(self.options, shape)
+        gpus.check(shape)
         # `prepare` is not told the shape, so an image or a disk that cannot work must show now.
         typical = Offering("", "a machine of this shape", "x86_64", 0, 0, gpus=shape.gpus)
         if shape.arm:
@@ -71,7 +75,7 @@ class Project:
             if not objection(self.options, each.machine_type, each.gpus, shape)
             if each.architecture == typical.architecture or "source_image" not in shape.extras
         ]
-        return self._placed(found, shape)
+        return self._placed(gpus.with_default_model(found, shape), shape)
 
     def quota_use(self, offering: Offering, shape: Shape) -> dict[str, float]:
         if tpu_catalog.is_slice(offering.machine_type):

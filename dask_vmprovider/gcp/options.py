@@ -347,6 +347,11 @@ def objection(
             f"Compute Engine lists {machine_type}, but only the TPU API makes v5e TPUs.",
             'Pass a tpu_type such as "v5litepod-4".',
         )
+    if families.is_spot_only(machine_type) and shape.spot_policy == "on-demand":
+        return MachineTypeError(
+            f"{machine_type} VMs are not sold on demand.",
+            'Pass spot=True, or choose "a3-highgpu-8g", which has eight GPUs.',
+        )
     disk_type = shape.extras.get("disk_type")
     if disk_type and not families.boots_from(machine_type, disk_type):
         return ConfigurationError(

@@ -36,12 +36,15 @@ _OLD_NAMES = {
     "Custom ": "N1 Custom ",
 }
 _PART = re.compile(
-    r"([A-Z]\d[A-Z]?) (?:AMD |Arm |Predefined |Memory-optimized )?"
+    r"([A-Z]\d[A-Z]?|M4Ultramem224) (?:AMD |Arm |Predefined |Memory-optimized )?"
     r"(Custom )?(?:Instance )?(Core|Ram)"
 )
 _SHARED_CORES = {"e2-micro": 0.25, "e2-small": 0.5, "e2-medium": 1.0}
-# These come with local SSDs or extended memory, which an offering does not describe.
-_UNPRICED = re.compile(r"^(a2-ultra|a3-|a4|g4-|z3-)|lssd$|-ext$|-metal$|custom-[a-z]")
+_LOCAL_SSD = "local ssd"
+_LOCAL_GIB_PER_GPU = {"a2-ultragpu": 375, "a3-highgpu": 750, "a3-megagpu": 750}
+_GPU_NAMES = {"Nvidia H100 80GB Mega GPU": "h100-mega-80gb", "RTX 6000 96GB": "rtx-pro-6000"}
+# These are sold by reservation, or come with local SSDs or extended memory of an unknown size.
+_UNPRICED = re.compile(r"^(a3-ultra|a3-edge|a4|z3-)|lssd$|-ext$|-metal$|custom-[a-z]")
 _TPUS = {"v5litepod": "v5e", "v5p": "v5p", "v6e": "v6e", "ct5p": "v5p", "ct6e": "v6e"}
 _Rates = Mapping[str, float | None]
 
@@ -70,7 +73,7 @@ class Prices:
     def _rates(self, zone: str) -> _Rates:
         if not self._regions and time.monotonic() - self._asked > RETRY_SECONDS:
             try:
-                key = ["gce prices", self._api.endpoint("cloudbilling")]
+                key = ["gce prices", 2, self._api.endpoint("cloudbilling")]
                 self._regions = cached(key, self._fetch)
             except VMProviderError as error:
                 logger.info("Prices are unknown. %s", error)
@@ -96,12 +99,16 @@ def _item(sku: Json) -> str | None:
     if market is None:
         return None
     words = re.sub(
-        r"^(Spot )?Preemptible |( attached to (Spot )?[Pp]reemptible VMs)?( running)? in .*",
+        r"^(Spot )?Preemptible |( attached to (Spot )?[Pp]reemptible VMs)?(( running)? in .*|$)",
         "",
         sku.get("description", ""),
     )
     if words in _DISKS:
         return _DISKS[words]
+    if words == "SSD backed Local Storage":
+        return market + _LOCAL_SSD
+    if words in _GPU_NAMES:
+        return f"{market}gpu {_GPU_NAMES[words]}"
     for old, new in _OLD_NAMES.items():
         words = re.sub(f"^{old}", new, words)
     if match := _PART.fullmatch(words):
@@ -115,7 +122,8 @@ def _item(sku: Json) -> str | None:
 
 def _rate(sku: Json, item: str) -> float | None:
     expression = (sku.get("pricingInfo") or [{}])[-1].get("pricingExpression", {})
-    unit = "GiBy.mo" if item in _DISKS.values() else "GiBy.h" if item.endswith("ram") else "h"
+    is_disk = item in _DISKS.values() or item.endswith(_LOCAL_SSD)
+    unit = "GiBy.mo" if is_disk else "GiBy.h" if item.endswith("ram") else "h"
     if expression.get("usageUnit") != unit or not expression.get("tieredRates"):
         return None
     # An earlier tier is a free allowance, which the project may have used up.
@@ -134,10 +142,15 @@ def _parts(offering: Offering) -> dict[str, float]:
     if _UNPRICED.search(name):
         return {}
     kind = f"{family} custom" if "custom" in name else family
+    if name == "m4-ultramem-224":
+        kind = "m4ultramem224"
     parts = {
         f"{kind} core": _SHARED_CORES.get(name, offering.cpus),
         f"{kind} ram": offering.memory / 2**30,
     }
     if offering.gpus:
-        parts[f"gpu {gpus.model(offering.gpu_type)}"] = offering.gpus
+        cards = families.PART_OF_A_CARD.get(name, offering.gpus)
+        parts[f"gpu {gpus.model(offering.gpu_type)}"] = cards
+    if gibibytes := _LOCAL_GIB_PER_GPU.get(name.rpartition("-")[0]):
+        parts[_LOCAL_SSD] = gibibytes * offering.gpus / HOURS_A_MONTH
     return parts

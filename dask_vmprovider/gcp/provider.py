@@ -114,7 +114,9 @@ class GCPProvider:
         tags = list(dict.fromkeys([*ours, *self.options.network_tags]))
         subnet = project.subnet(names.region_of(offering.zone))
         if is_slice(offering.machine_type):
-            node = node_body(request, project.options, subnet, tags)
+            named = request.group.shape.extras.get("tpu_runtime")
+            runtime = project.tpu_runtime(offering.zone, offering.machine_type, named)
+            node = node_body(request, project.options, runtime, subnet, tags)
             return launch_slices(project.api, project.slices, request, node)
         shape = project.template.shape(request.group.shape)
         request = replace(request, group=replace(request.group, shape=shape))

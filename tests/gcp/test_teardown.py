@@ -142,3 +142,14 @@ def test_the_console_is_its_tail_and_is_lost_when_the_vm_stops(gce):
     started = time.monotonic()
     assert driver.provider.console(vm) == ""
     assert time.monotonic() - started < 2
+
+
+def test_a_vm_that_is_listed_without_its_type_can_still_be_deleted(gce):
+    driver = Driver()
+    driver.launch()
+    machine = gce.vms[0]
+    described = machine.describe()
+    del described["machineType"]
+    machine.describe = lambda: described
+    driver.provider.delete(driver.list())
+    eventually(lambda: gce.vms == [])

@@ -187,3 +187,9 @@ def test_one_zones_refusal_leaves_the_others_open(gce, code, message, error):
         driver.launch()
     assert getattr(caught.value, "zone_prefix", None) is None
     assert [vm.zone for vm in driver.launch(choice=1)] == ["us-central1-b"]
+
+
+def test_a_retired_runtime_gives_way_to_its_successor(gce):
+    gce.tpus.runtimes = {"tpu-ubuntu2404-base"}
+    Driver(tpu_type="v2-8", service_account="default").launch()
+    assert gce.tpus.nodes[0].body["runtimeVersion"] == "tpu-ubuntu2404-base"

@@ -12,27 +12,33 @@ DISK_GB = 100
 
 @dataclass(frozen=True)
 class _Generation:
-    runtime: str
+    runtimes: tuple[str, ...]
     per_chip: int
     """The number in a type's name counts cores, of which a chip may have two."""
     hosts: dict[int, tuple[int, int]]
     """Cores and GiB, by the number of chips on the host."""
 
 
+# Google retires a runtime with its Ubuntu. The later names are tried once the first is gone.
+_BASE = ("tpu-ubuntu2204-base", "tpu-ubuntu2404-base")
 _GENERATIONS = {
-    "v2": _Generation("tpu-ubuntu2204-base", 2, {4: (96, 334)}),
-    "v3": _Generation("tpu-ubuntu2204-base", 2, {4: (96, 334)}),
-    "v4": _Generation("tpu-ubuntu2204-base", 2, {4: (240, 400)}),
-    "v5p": _Generation("v2-alpha-tpuv5", 2, {4: (208, 448)}),
-    "v5litepod": _Generation("v2-alpha-tpuv5-lite", 1, {1: (24, 48), 4: (112, 192), 8: (224, 384)}),
-    "v6e": _Generation("v2-alpha-tpuv6e", 1, {1: (44, 176), 4: (180, 720), 8: (360, 1440)}),
+    "v2": _Generation(_BASE, 2, {4: (96, 334)}),
+    "v3": _Generation(_BASE, 2, {4: (96, 334)}),
+    "v4": _Generation(_BASE, 2, {4: (240, 400)}),
+    "v5p": _Generation(("v2-alpha-tpuv5",), 2, {4: (208, 448)}),
+    "v5litepod": _Generation(
+        ("v2-alpha-tpuv5-lite",), 1, {1: (24, 48), 4: (112, 192), 8: (224, 384)}
+    ),
+    "v6e": _Generation(
+        ("v2-alpha-tpuv6e", "v6e-ubuntu-2404"), 1, {1: (44, 176), 4: (180, 720), 8: (360, 1440)}
+    ),
 }
 
 
 @dataclass(frozen=True)
 class Slice:
     generation: str
-    runtime: str
+    runtimes: tuple[str, ...]
     chips: int
     hosts: int
     cpus: int
@@ -51,7 +57,7 @@ def describe(tpu_type: str) -> Slice:
         on_each = chips if chips in generation.hosts else 4
         if chips and not odd and not chips % on_each:
             cpus, gib = generation.hosts[on_each]
-            return Slice(name, generation.runtime, chips, chips // on_each, cpus, gib * 2**30)
+            return Slice(name, generation.runtimes, chips, chips // on_each, cpus, gib * 2**30)
     raise MachineTypeError(
         f"There is no TPU type {tpu_type!r}.",
         f'Name one such as "v5litepod-16". The generations are {", ".join(_GENERATIONS)}.',

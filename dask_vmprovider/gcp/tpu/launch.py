@@ -26,7 +26,7 @@ from dask_vmprovider.gcp.request import startup_script
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.gcp.tpu.compute import NODES, REQUESTS, Slices, slice_id
 from dask_vmprovider.gcp.tpu.release import SELF_KEY
-from dask_vmprovider.model import VM, LaunchRequest, Offering, Shape, VMState
+from dask_vmprovider.model import VM, LaunchRequest, Offering, VMState
 from dask_vmprovider.provider import Launched
 from dask_vmprovider.retry import pauses
 
@@ -35,11 +35,7 @@ VERDICT_SECONDS = 60
 """Making a node takes minutes, but a refusal mostly comes sooner than this."""
 
 
-def _runtime(tpu_type: str, shape: Shape) -> str:
-    return str(shape.extras.get("tpu_runtime") or tpu_catalog.describe(tpu_type).runtime)
-
-
-def slice_offerings(api: Api, zones: Sequence[str], tpu_type: str, shape: Shape) -> list[Offering]:
+def slice_offerings(api: Api, zones: Sequence[str], tpu_type: str) -> list[Offering]:
     each, found = tpu_catalog.describe(tpu_type), []
     refusals: list[VMProviderError] = []
     for zone in zones:
@@ -59,26 +55,33 @@ def slice_offerings(api: Api, zones: Sequence[str], tpu_type: str, shape: Shape)
             f"There is no TPU type {tpu_type!r} in {', '.join(zones)}. {refusals[0].cause}",
             "Set zone to one of https://cloud.google.com/tpu/docs/regions-zones.",
         )
-    runtime, zone = _runtime(tpu_type, shape), found[0].zone
-    try:
-        name = f"projects/{api.project}/locations/{zone}/runtimeVersions/{runtime}"
-        api.call("tpu:projects.locations.runtimeVersions.get", name=name)
-    except NotFoundError as error:
-        raise ImageError(
-            f"There is no TPU runtime {runtime!r}. {error.cause}",
-            f"Set tpu_runtime to one of `gcloud compute tpus tpu-vm versions list --zone {zone}`.",
-        ) from error
     return found
 
 
+def find_runtime(api: Api, zone: str, tpu_type: str, named: str | None) -> str:
+    candidates = (named,) if named else tpu_catalog.describe(tpu_type).runtimes
+    for runtime in candidates:
+        try:
+            name = f"projects/{api.project}/locations/{zone}/runtimeVersions/{runtime}"
+            api.call("tpu:projects.locations.runtimeVersions.get", name=name)
+        except NotFoundError as error:
+            missing = error
+        else:
+            return runtime
+    raise ImageError(
+        f"There is no TPU runtime {' or '.join(map(repr, candidates))}. {missing.cause}",
+        f"Set tpu_runtime to one of `gcloud compute tpus tpu-vm versions list --zone {zone}`.",
+    ) from missing
+
+
 def node_body(
-    request: LaunchRequest, options: GCPOptions, subnet: Subnet, tags: Sequence[str]
+    request: LaunchRequest, options: GCPOptions, runtime: str, subnet: Subnet, tags: Sequence[str]
 ) -> Json:
     tpu_type = request.offering.machine_type
     script = startup_script(request.user_data, release=True)
     node: Json = {
         "acceleratorType": tpu_type,
-        "runtimeVersion": _runtime(tpu_type, request.group.shape),
+        "runtimeVersion": runtime,
         "labels": {**options.instance_labels, **request.labels},
         "tags": list(tags),
         "metadata": {"startup-script": script, **options.ssh_metadata},

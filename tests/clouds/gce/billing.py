@@ -1,7 +1,7 @@
 """Prices: the table itself, what a machine costs by it, and the Cloud Billing catalogue."""
 
 from tests.clouds.gce import errors, listing
-from tests.clouds.gce.catalog import REGIONS, family_name, region_of
+from tests.clouds.gce.catalog import PART_OF_A_CARD, REGIONS, family_name, region_of
 
 SERVICE = "services/6F81-5844-456A"
 MACHINES = {
@@ -19,6 +19,13 @@ MACHINES = {
     "c4a": ("C4A Arm Instance", 0.03086, 0.00351),
     "g2": ("G2 Instance", 0.024988, 0.002927),
     "a2": ("A2 Instance", 0.031611, 0.004237),
+    "a3": ("A3 Instance", 0.0255, 0.0022),
+    "g4": ("G4 Instance", 0.0489, 0.0059),
+    "c4n": ("C4N Instance", 0.041, 0.0047),
+    "m4": ("M4 Instance", 0.0183, 0.0046),
+    "m4-ultramem-224": ("M4Ultramem224 Instance", 0.0225, 0.0056),
+    "m4n": ("M4N Instance", 0.024, 0.006),
+    "h4d": ("H4D Instance", 0.0335, 0.002),
 }
 """The catalogue's words, then USD an hour for a core and for a GiB."""
 CHIPS = {
@@ -26,6 +33,9 @@ CHIPS = {
     "nvidia-tesla-v100": ("Nvidia Tesla V100 GPU", 2.48),
     "nvidia-l4": ("Nvidia L4 GPU", 0.56004),
     "nvidia-tesla-a100": ("Nvidia Tesla A100 GPU", 2.933908),
+    "nvidia-tesla-p4": ("Nvidia Tesla P4 GPU", 0.6),
+    "nvidia-h100-80gb": ("Nvidia H100 80GB GPU", 9.8),
+    "nvidia-rtx-pro-6000": ("RTX 6000 96GB", 1.1),
     "v5litepod": ("TpuV5e", 1.2),
     "v5p": ("TpuV5p", 4.2),
     "ct6e": ("TpuV6e", 2.7),
@@ -37,6 +47,7 @@ DISKS = {
     "hyperdisk-balanced": ("Hyperdisk Balanced Capacity", 0.08),
 }
 """USD a GB-month, of 730 hours."""
+LOCAL_SSD = 0.08
 SPOT_SHARE = 0.3
 _PLACES = {
     "us-central1": ("Americas", 1),
@@ -66,12 +77,13 @@ class Billing:
         if family in CHIPS:
             price = CHIPS[family][1] * machine.properties.chips
         else:
-            _, core, gib = MACHINES[family + " custom" * ("custom" in name)]
+            _, core, gib = MACHINES.get(name) or MACHINES[family + " custom" * ("custom" in name)]
             size, (kind, count) = machine.properties.machine_type, machine.properties.gpus
             price = (
                 core * _SHARED_CORES.get(name, size["guestCpus"]) + gib * size["memoryMb"] / 1024
             )
-            price += count and count * CHIPS[kind][1]
+            price += count and PART_OF_A_CARD.get(name, count) * CHIPS[kind][1]
+            price += (family == "a3") * count * 750 * LOCAL_SSD / 730
         return price * (SPOT_SHARE if machine.spot else 1) * self._factor(machine)
 
     def _factor(self, machine):
@@ -103,6 +115,10 @@ def _items(place):
         yield f"Reserved {words} running in {place}", "OnDemand", "h", price * 0.7
         spot = f"{words} attached to Spot Preemptible VMs running in {place}"
         yield spot, "Preemptible", "h", price * SPOT_SHARE
+    words, where = "SSD backed Local Storage", "" if place == "Americas" else f" in {place}"
+    yield words + where, "OnDemand", "GiBy.mo", LOCAL_SSD
+    spot = f"{words} attached to Spot Preemptible VMs{where}"
+    yield spot, "Preemptible", "GiBy.mo", LOCAL_SSD * SPOT_SHARE
     for words, price in DISKS.values():
         text = words if place == "Americas" else f"{words} in {place}"
         yield text, "OnDemand", "GiBy.mo", price

@@ -37,6 +37,12 @@ FAMILIES = {
     "c4a": Family(_HYPER, architecture="ARM64"),
     "g2": Family(_THIRD[:2], (), gpu="nvidia-l4"),
     "a2": Family(_PERSISTENT, (), gpu="nvidia-tesla-a100", zones=("us-central1-a",)),
+    "a3": Family(_THIRD[::-1], (), gpu="nvidia-h100-80gb", zones=("us-central1-a",)),
+    "g4": Family(_HYPER, (), gpu="nvidia-rtx-pro-6000", zones=("us-central1-b",)),
+    "c4n": Family(_HYPER, (2, 4), zones=("us-central1-a",)),
+    "m4": Family(_HYPER, (), zones=("us-central1-a",)),
+    "m4n": Family(_HYPER, (), zones=("us-central1-a",)),
+    "h4d": Family(_HYPER, (192,), 3.75, zones=("us-central1-a",)),
     "ct6e": Family(_HYPER, (), gpu="ct6e", zones=("us-central1-b",)),
 }
 _SHARED_CORE = {"e2-micro": 1024, "e2-small": 2048, "e2-medium": 4096}
@@ -48,11 +54,20 @@ _ACCELERATED = {
     "g2-standard-48": (48, 192, 4),
     "a2-highgpu-1g": (12, 85, 1),
     "a2-highgpu-2g": (24, 170, 2),
+    **{f"a3-highgpu-{n}g": (26 * n, 234 * n, n) for n in (1, 2, 4, 8)},
+    "g4-standard-12": (12, 45, 1),
+    "g4-standard-48": (48, 180, 1),
+    "m4-ultramem-112": (112, 2976, 0),
+    "m4-ultramem-224": (224, 5952, 0),
+    "m4n-hypermem-16": (16, 248, 0),
     "ct6e-standard-1t": (44, 176, 1),
     "ct6e-standard-4t": (180, 720, 4),
 }
 """vCPUs, GiB, and built-in cards or chips."""
+SPOT_ONLY = ("a3-highgpu-1g", "a3-highgpu-2g", "a3-highgpu-4g")
+PART_OF_A_CARD = {"g4-standard-12": 0.25}
 ATTACHED = {
+    "nvidia-tesla-p4": ({1: 24, 2: 48, 4: 96}, ("us-central1-a",)),
     "nvidia-tesla-t4": ({1: 48, 2: 48, 4: 96}, ("us-central1-a", "us-central1-b", "us-east1-c")),
     "nvidia-tesla-v100": ({1: 12, 2: 24, 4: 48, 8: 96}, ("us-central1-a",)),
 }
@@ -105,6 +120,8 @@ class Catalog:
             "ubuntu-accel-2204-amd64-tpu-v5e-v5p-v6e": "X86_64",
         }.items():
             self.add_image(f"{family}-v1", "ubuntu-os-accelerator-images", family, architecture)
+        self.counts_parts_of_cards = True
+        """Whether a type with part of a GPU is said to have one, or no accelerator."""
         self.templates, self.policies = {}, set()
         """By path."""
         self.handlers = {
@@ -139,7 +156,8 @@ class Catalog:
         folder, is_family, family = path.partition("/family/")
         if not is_family:
             return self.images.get(path)
-        newest_first = (i for p, i in reversed(self.images.items()) if p.startswith(folder + "/"))
+        current = ((p, i) for p, i in reversed(self.images.items()) if "deprecated" not in i)
+        newest_first = (i for p, i in current if p.startswith(folder + "/"))
         return next((image for image in newest_first if image.get("family") == family), None)
 
     def machine_type(self, zone, name):
@@ -148,6 +166,7 @@ class Catalog:
         if not size:
             return None
         cards = _ACCELERATED.get(name, (0, 0, 0))[2]
+        is_counted = self.counts_parts_of_cards or name not in PART_OF_A_CARD
         gpus = [{"guestAcceleratorType": family.gpu, "guestAcceleratorCount": cards}]
         return {
             "kind": "compute#machineType",
@@ -159,7 +178,7 @@ class Catalog:
             "selfLink": f"{LINK}projects/{self.cloud.project}/zones/{zone}/machineTypes/{name}",
             # The service leaves it out for the older x86 families.
             **({} if family_name(name) in ("e2", "n1") else {"architecture": family.architecture}),
-            **({"accelerators": gpus} if family.gpu else {}),
+            **({"accelerators": gpus} if family.gpu and is_counted else {}),
         }
 
     def check_place(self, query):

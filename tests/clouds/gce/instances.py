@@ -7,7 +7,7 @@ import zlib
 
 from tests.clouds.faults import LAUNCH
 from tests.clouds.gce import errors, listing, properties
-from tests.clouds.gce.catalog import region_of
+from tests.clouds.gce.catalog import SPOT_ONLY, region_of
 from tests.clouds.gce.networks import NAME
 from tests.clouds.gce.records import Disk, Instance
 
@@ -199,6 +199,8 @@ class Instances:
         if fault == "quota":
             allowed, over_quota = 0, errors.over_quota(0, region)
         room = cloud.room_for(zone, wanted.machine_type["name"], wanted.spot)
+        if wanted.machine_type["name"] in SPOT_ONLY and not wanted.spot:
+            room = 0
         failures = {}
         # Which VMs of a batch are made is anyone's guess.
         for number, name in enumerate(sorted(names, key=lambda name: zlib.crc32(name.encode()))):

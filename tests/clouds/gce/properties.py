@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from tests.clouds.gce import errors, script
-from tests.clouds.gce.catalog import ATTACHED, FAMILIES, family_name, region_of
+from tests.clouds.gce.catalog import ATTACHED, FAMILIES, PART_OF_A_CARD, family_name, region_of
 from tests.clouds.gce.discovery import relative
 from tests.clouds.gce.networks import NAME
 
@@ -38,6 +38,14 @@ class Properties:
         for cards in self.machine_type.get("accelerators", ()):
             return cards["guestAcceleratorType"], cards["guestAcceleratorCount"]
         return "", 0
+
+    @property
+    def driver_fits(self):
+        """Google's images have the open kernel modules, for whole cards since Turing."""
+        is_old = self.gpus[0] in ("nvidia-tesla-v100", "nvidia-tesla-p4")
+        if is_old or self.machine_type["name"] in PART_OF_A_CARD:
+            return "/ubuntu-os-" not in self.disk["sourceImage"]
+        return "/ubuntu-os-cloud/" not in self.disk["sourceImage"]
 
     @property
     def chips(self):
@@ -147,6 +155,8 @@ def _check_scheduling(body, machine_type, where):
         "Instances with guest accelerators do not support live migration.": (
             (FAMILIES[family].gpu or body.get("guestAccelerators")) and maintenance != "TERMINATE"
         ),
+        "H4D instances do not support live migration.": family == "h4d"
+        and maintenance != "TERMINATE",
         "maxRunDuration must be between 30 seconds and 120 days.": (
             limit is not None and not 30 <= limit.get("seconds", 0) <= 120 * 86400
         ),

@@ -113,13 +113,14 @@ class Tpus:
         self.cloud = cloud
         self.has_wildcard = True
         """Whether the location "-" lists every zone, which Google does not promise."""
+        self.runtimes = set(RUNTIMES)
         self.refusals = {}
         """By zone, the gRPC code and the message with which a creation's operation fails."""
         self._nodes = []
         self._operations = {}
         handlers = {
             "acceleratorTypes.get": lambda query: _look_up(query, TYPES),
-            "runtimeVersions.get": lambda query: _look_up(query, RUNTIMES),
+            "runtimeVersions.get": lambda query: _look_up(query, self.runtimes),
             "nodes.create": self._create,
             "nodes.list": lambda query: self._list(query, "nodes"),
             "nodes.delete": self._delete,
@@ -152,7 +153,10 @@ class Tpus:
         path = f"{query['parent']}/nodes/{name}"
         if not NAME.fullmatch(name) or not all(map(NAME.fullmatch, body.get("tags", ()))):
             raise Status("INVALID_ARGUMENT", "A name or a tag is not valid.")
-        if body.get("acceleratorType") not in TYPES or body.get("runtimeVersion") not in RUNTIMES:
+        if (
+            body.get("acceleratorType") not in TYPES
+            or body.get("runtimeVersion") not in self.runtimes
+        ):
             raise Status("INVALID_ARGUMENT", "Unknown accelerator type or runtime version.")
         if any(node.path == path and node.exists for node in self._nodes):
             raise Status("ALREADY_EXISTS", f"Resource '{path}' already exists")
