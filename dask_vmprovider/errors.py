@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from dask_vmprovider.model import VM
+from typing import Any
 
 
 class VMProviderError(Exception):
@@ -100,8 +97,8 @@ class TransientError(VMProviderError):
 class PartialListingError(TransientError):
     """The cloud left some zones out of a listing, so what is not in it may still exist."""
 
-    vms: Sequence[VM] = ()
-    """Those that it did list."""
+    vms: Sequence[Any] = ()
+    """The ``VM`` objects that it did list."""
 
 
 class BootError(VMProviderError):
