@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,6 +11,8 @@ from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.aws.api import Api, Description, filters
 from dask_vmprovider.errors import MachineTypeError, PermissionDeniedError
 from dask_vmprovider.model import Architecture, Offering, Shape
+from dask_vmprovider.placement import picking
+from dask_vmprovider.placement.gpus import gpu_matches, gpu_name
 
 logger = logging.getLogger(__name__)
 ARCHITECTURES: dict[str, Architecture] = {"x86_64": "x86_64", "arm64": "aarch64"}
@@ -26,11 +27,11 @@ class MachineType:
     memory: int
     gpus: int
     gpu_type: str
-    gpu_gib: int
     burstable: bool
     spot: bool
     plain: bool
     """Whether it boots our default images in the usual time, with all its parts in use."""
+    current: bool
     zones: list[str] | None
     """Where it is sold, or None if we may not ask."""
 
@@ -52,7 +53,6 @@ class MachineType:
 
     def lack(self, shape: Shape) -> str:
         """How it contradicts the shape, as the end of a sentence, or ""."""
-        model = _words(f"{self.gpu_type} {self.gpu_gib}gb")
         if self.architecture is None:
             return "does not run Linux"
         if shape.spot_policy == "spot" and not self.spot:
@@ -61,7 +61,7 @@ class MachineType:
             return "is not an ARM machine, which arm=True asks for"
         if self.gpus < shape.gpus:
             return f"has {self.gpus} whole NVIDIA GPUs, not {shape.gpus}"
-        if shape.gpu_type and not _words(shape.gpu_type) <= model:
+        if not gpu_matches(shape.gpu_type, self.gpu_type):
             return f"has {self.gpu_type or 'no'} GPUs, not {shape.gpu_type}"
         if self.cpus < shape.cpus or self.memory < shape.memory:
             return f"has only {self.cpus} cores and {self.memory / 2**30:g} GiB"
@@ -75,7 +75,6 @@ class Catalog:
         self._expected = expected
         self._lock = threading.Lock()
         self._types: dict[str, MachineType] = {}
-        self._listed: dict[str, MachineType] = {}
 
     def offerings(self, shape: Shape, zones: Sequence[str]) -> list[Offering]:
         with self._lock:
@@ -87,21 +86,19 @@ class Catalog:
 
     def catalogue(self, shape: Shape, zones: Sequence[str]) -> list[Offering]:
         # A zone's name stands for different places in different accounts.
-        key = ["ec2 machine types", 1, *self._api.place(), self._api.account()]
+        key = ["ec2 machine types", 2, *self._api.place(), self._api.account()]
         with self._lock:
             rows = cached(key, lambda: [asdict(each) for each in self._fetch({})])
             machines = [MachineType(**row) for row in rows]
-            self._listed = {each.name: each for each in machines}
         usable = [
             machine
             for machine in machines
             if machine.plain and (machine.spot or shape.spot_policy != "spot")
         ]
-        return [each for zone in zones for machine in usable for each in machine.offerings([zone])]
-
-    def meets(self, offering: Offering, shape: Shape) -> bool:
-        """For an offering of the catalogue."""
-        return not self._listed[offering.machine_type].lack(shape)
+        every = [each for zone in zones for machine in usable for each in machine.offerings([zone])]
+        names = {machine.name for machine in usable if machine.current}
+        current = [each for each in every if each.machine_type in names]
+        return current if any(picking.fits(each, shape) for each in current) else every
 
     def _offer(self, name: str, shape: Shape, zones: Sequence[str]) -> list[Offering]:
         region = self._api.region
@@ -152,25 +149,23 @@ def _read(machine: Description, zones: list[str] | None) -> MachineType:
         (each for each in cards if each.get("Manufacturer") == "NVIDIA" and each.get("Count")), {}
     )
     markets = machine.get("SupportedUsageClasses", [])
+    gpu_gib = round(gpu.get("MemoryInfo", {}).get("SizeInMiB", 0) / 1024)
+    current = machine.get("CurrentGeneration", False)
     return MachineType(
         name=name,
         architecture=next((ARCHITECTURES[a] for a in supported if a in ARCHITECTURES), None),
         cpus=machine["VCpuInfo"]["DefaultVCpus"],
         memory=machine["MemoryInfo"]["SizeInMiB"] * 2**20,
         gpus=gpu.get("Count", 0),
-        gpu_type=gpu.get("Name", ""),
-        gpu_gib=round(gpu.get("MemoryInfo", {}).get("SizeInMiB", 0) / 1024),
+        gpu_type=gpu_name(gpu.get("Name", ""), gpu_gib),
         # Flex types promise only a share of their cores' speed.
         burstable=machine.get("BurstablePerformanceSupported", False) or "-flex." in name,
         spot="spot" in markets,
-        plain=machine.get("CurrentGeneration", False)
+        plain=(current or machine.get("Hypervisor") == "nitro")
         and "on-demand" in markets
         and not machine.get("BareMetal")
         and not any(kind in machine for kind in _ACCELERATORS)
         and bool(gpu or not cards),
+        current=current,
         zones=zones,
     )
-
-
-def _words(gpu_type: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", gpu_type.lower())) - {"nvidia", "tesla"}

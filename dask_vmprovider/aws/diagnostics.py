@@ -17,7 +17,6 @@ from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.aws.quotas import AccountQuotas
 from dask_vmprovider.errors import (
     ConfigurationError,
-    MachineTypeError,
     PermissionDeniedError,
     QuotaError,
     VMProviderError,
@@ -79,8 +78,6 @@ class Diagnostics:
         fitting = self._candidates(shape)
         if shape.machine_types:
             return fitting[0]
-        if not fitting:
-            raise MachineTypeError("No machine type here is that large.", "Ask for less.")
         return min(fitting, key=lambda each: (each.gpus, each.cpus, each.memory))
 
     def _permissions(self) -> str:

@@ -14,6 +14,7 @@ from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.aws.template import Templates
 from dask_vmprovider.errors import ImageError
 from dask_vmprovider.model import Architecture, Offering
+from dask_vmprovider.placement.gpus import gpu_matches
 
 DEFAULT_DISK_GB = 50
 _CANONICAL = {"us-gov-": "513442679011", "cn-": "837727238323", "": "099720109477"}
@@ -44,7 +45,7 @@ class Images:
     def suits(self, offering: Offering) -> bool:
         if self._users():
             return self._image(offering).architecture == offering.architecture
-        return offering.gpu_type not in _OLD_GPUS
+        return not any(gpu_matches(old, offering.gpu_type) for old in _OLD_GPUS)
 
     def suited_to(self, offering: Offering) -> Image:
         image = self._image(offering)

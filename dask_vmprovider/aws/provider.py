@@ -30,6 +30,7 @@ from dask_vmprovider.model import (
     Resource,
     Shape,
 )
+from dask_vmprovider.placement import picking
 from dask_vmprovider.provider import Launched, Site, TaskCredentials
 from dask_vmprovider.retry import retrying
 
@@ -92,7 +93,7 @@ class EC2Provider:
         """The shape's named machine types, or else the part of the catalogue that meets it."""
         if shape.machine_types:
             return self.offerings(shape)
-        return [each for each in self.catalogue(shape) if self._catalog.meets(each, shape)]
+        return picking.fitting(self.catalogue(shape), shape)
 
     def prepare(self, cluster: ClusterIdentity, offerings: Sequence[Offering]) -> None:
         self._lookups.prepare(cluster, offerings)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 from dask.utils import format_bytes
@@ -13,13 +12,15 @@ from dask_vmprovider.abilities import Catalogue, require
 from dask_vmprovider.errors import MachineTypeError
 from dask_vmprovider.model import Offering, Price, Shape
 from dask_vmprovider.placement import cost
+from dask_vmprovider.placement.gpus import gpu_matches
 from dask_vmprovider.provider import Provider
 
 FALLBACKS = 5
 _PRICED_TYPES = 60
 """Only the smallest types that fit are priced: a far larger one is never the cheapest."""
 _USUAL_CPUS, _USUAL_MEMORY = 4, 15 * 2**30
-_GPU_VENDORS = {"nvidia", "tesla", "amd"}
+_MOST_GPUS_PER_WANTED = 2
+"""Cards are sold in powers of two. More than this is paid for only when asked for."""
 
 
 def offerings_for(provider: Provider, shape: Shape, table: Mapping[str, float]) -> list[Offering]:
@@ -29,40 +30,46 @@ def offerings_for(provider: Provider, shape: Shape, table: Mapping[str, float]) 
     if not (shape.cpus or shape.memory):
         shape = dataclasses.replace(shape, cpus=_USUAL_CPUS, memory=_USUAL_MEMORY)
     sold = require(provider, Catalogue, "Picking machines by size").catalogue(shape)  # type: ignore[type-abstract]
-    fitting = sorted((each for each in sold if fits(each, shape)), key=_size)
-    if not fitting:
-        raise _nothing_fits(shape, sold)
-    smallest = set(_types(fitting)[:_PRICED_TYPES])
-    fitting = [each for each in fitting if each.machine_type in smallest]
+    found = fitting(sold, shape)
+    smallest = set(_types(found)[:_PRICED_TYPES])
+    found = [each for each in found if each.machine_type in smallest]
     spot = shape.spot_policy != "on-demand"
-    markets = {each: dataclasses.replace(each, spot=spot) for each in fitting}
+    markets = {each: dataclasses.replace(each, spot=spot) for each in found}
     prices = cost.look_up(provider, list(markets.values()), shape, table)
 
     def price(offering: Offering) -> float:
         known = prices.get(cost.price_key(markets[offering]), Price()).machine
         return math.inf if known is None else known
 
-    best = _types(sorted(fitting, key=price))[:FALLBACKS]
-    return [each for name in best for each in fitting if each.machine_type == name]
+    best = _types(sorted(found, key=price))[:FALLBACKS]
+    return [each for name in best for each in found if each.machine_type == name]
+
+
+def fitting(sold: Sequence[Offering], shape: Shape) -> list[Offering]:
+    """Smallest first, and never empty. All have the same number of GPUs."""
+    found = sorted((each for each in sold if fits(each, shape)), key=_size)
+    if not found:
+        raise _nothing_fits(shape, sold)
+    return [each for each in found if each.gpus == found[0].gpus]
 
 
 def fits(offering: Offering, shape: Shape) -> bool:
+    return _has_enough(offering, shape) and offering.gpus <= _MOST_GPUS_PER_WANTED * shape.gpus
+
+
+def _has_enough(offering: Offering, shape: Shape) -> bool:
     return (
         _is_of_a_kind(offering, shape)
         and offering.cpus >= shape.cpus
         and offering.memory >= shape.memory
         and offering.gpus >= shape.gpus
-        and _gpu_words(shape.gpu_type or "") <= _gpu_words(offering.gpu_type)
+        and gpu_matches(shape.gpu_type, offering.gpu_type)
     )
 
 
 def _is_of_a_kind(offering: Offering, shape: Shape) -> bool:
     right_chips = (offering.architecture == "aarch64") == shape.arm
     return right_chips and not offering.burstable and bool(offering.gpus) == bool(shape.gpus)
-
-
-def _gpu_words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", name.lower())) - _GPU_VENDORS
 
 
 def _size(offering: Offering) -> tuple[int, float]:
@@ -81,6 +88,15 @@ def _describe(cpus: int, memory: int, gpus: int, gpu_type: str | None) -> str:
 
 
 def _nothing_fits(shape: Shape, sold: Sequence[Offering]) -> MachineTypeError:
+    asked = _describe(shape.cpus, shape.memory, shape.gpus, shape.gpu_type)
+    if larger := [each for each in sold if _has_enough(each, shape)]:
+        least = min(larger, key=_size)
+        return MachineTypeError(
+            f"The smallest machine type in these zones that has {asked} is {least.machine_type}, "
+            f"with {least.gpus} GPUs to pay for.",
+            f"Ask for {least.gpus} GPUs or name that type, or try another GPU, zone or spot=True.",
+        )
+
     def shortfall(offering: Offering) -> tuple[bool, float, tuple[int, float]]:
         pairs = (offering.cpus, shape.cpus), (offering.memory, shape.memory)
         lacks = sum(max(0, 1 - has / wants) for has, wants in pairs if wants)
@@ -92,7 +108,6 @@ def _nothing_fits(shape: Shape, sold: Sequence[Offering]) -> MachineTypeError:
         f"{name} ({_describe(each.cpus, each.memory, each.gpus, each.gpu_type)})"
         for name, each in list(nearest.items())[:3]
     )
-    asked = _describe(shape.cpus, shape.memory, shape.gpus, shape.gpu_type)
     return MachineTypeError(
         f"No {'ARM ' if shape.arm else ''}machine type in these zones has {asked}.",
         f"The nearest are: {named}." if named else "Try another zone or region.",

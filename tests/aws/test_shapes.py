@@ -4,6 +4,8 @@ import pytest
 
 from dask_vmprovider import abilities, errors
 from dask_vmprovider.model import Group, Price, Shape
+from dask_vmprovider.placement import picking
+from dask_vmprovider.placement.gpus import gpu_matches
 from tests.aws.conftest import Driver
 
 
@@ -17,7 +19,7 @@ def test_the_provider_has_every_ability(name):
     [
         ("g4dn.12xlarge", "nvidia-tesla-t4", 4, "T4", "Learning Base OSS"),
         ("g5g.xlarge", "t4g", 1, "T4g", "ARM64 Base OSS"),
-        ("p4de.24xlarge", "nvidia-a100-80gb", 8, "A100", "Learning Base OSS"),
+        ("p4de.24xlarge", "nvidia-a100-80gb", 8, "A100 80GB", "Learning Base OSS"),
     ],
 )
 def test_gpus_get_amazons_driver_image_and_room(cloud, machine_type, spelling, gpus, model, words):
@@ -85,7 +87,7 @@ def test_the_whole_catalogue_is_fetched_and_priced_once(cloud):
 
     cloud.calls.clear()
     again = Driver(availability_zone=zones, ami=cloud.catalog.add_image("x86")["ImageId"]).provider
-    x86 = [each for each in again.catalogue(shape) if each.gpu_type != "V100"]
+    x86 = [each for each in again.catalogue(shape) if "V100" not in each.gpu_type]
     assert x86 == [each for each in found if each.architecture == "x86_64"]
     kept = again.prices(x86, shape)
     assert all(kept[each].machine == prices[each].machine for each in x86)
@@ -118,3 +120,43 @@ def test_a_price_that_is_denied_or_unlisted_is_unknown_and_denial_is_not_kept(cl
     cloud.denied.clear()
     prices = Driver().provider.prices(offerings, shape)
     assert [prices[each].machine for each in offerings] == [0.192, None, 0.0576, None]
+
+
+def test_gpus_are_picked_by_model_and_memory_and_never_many_times_over(cloud):
+    provider = Driver().provider
+
+    def families(gpus, model):
+        found = picking.offerings_for(provider, Shape((), gpus=gpus, gpu_type=model), {})
+        return {(each.machine_type.partition(".")[0], each.gpus) for each in found}
+
+    assert families(1, "A10G") == {("g5", 1)}
+    assert families(8, "A100 80GB") == {("p4de", 8)}
+    assert families(8, "a100-40gb") == {("p4d", 8)}
+    assert families(8, "A100") == {("p4d", 8), ("p4de", 8)}
+    assert families(1, "nvidia-h100-80gb") == {("p5", 1)}
+    assert families(2, "T4") == {("g4dn", 4)}
+    assert ("g5", 1) not in families(1, None)
+    with pytest.raises(errors.MachineTypeError, match=r"p4d\.24xlarge.*8 GPUs"):
+        families(1, "A100")
+    assert not Driver(gpu_type="A100").provider.diagnose()[3].passed
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found", "expected"),
+    [
+        ("A100 80 GB", "nvidia-a100-80gb", True),
+        ("A100 40GB", "nvidia-tesla-a100", True),
+        ("A100 80GB", "nvidia-tesla-a100", False),
+        ("A100 40GB", "nvidia-a100-80gb", False),
+        ("H100 80GiB", "nvidia-h100-mega-80gb", True),
+        ("zones/z/acceleratorTypes/nvidia-l4", "L4", True),
+        ("L4 24GB", "nvidia-l4", True),
+        ("L4", "L40S", False),
+        ("T4", "T4g", False),
+        ("T4", "", False),
+        ("X1 16GB", "X1", False),
+        (None, "T4", True),
+    ],
+)
+def test_either_clouds_name_for_a_gpu_is_understood(wanted, found, expected):
+    assert gpu_matches(wanted, found) == expected
