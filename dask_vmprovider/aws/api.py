@@ -72,6 +72,10 @@ class Api:
         self._clients: dict[str, Any] = {}
         self._region: str | None = None
         self._account: str | None = None
+        self._owner: str | None = None
+        """The account whose VMs have been seen."""
+        self._checked: Any = None
+        """The session that is known to be of that account."""
         self.on_vm = False
 
     def use_vm_identity(self) -> None:
@@ -143,6 +147,12 @@ class Api:
         expires = expiry.timestamp() if expiry else None
         return Keys(frozen.access_key, frozen.secret_key, frozen.token, expires)
 
+    def reread_session_token(self) -> None:
+        """One in a file does not say when it ends, so a new login may have replaced it."""
+        keys = retrying(self.keys)
+        if keys.token and keys.expires is None:
+            self._forget()
+
     def call(self, method: str, service: str = "ec2", **arguments: Any) -> Description:
         """Make a call that is safe to repeat, and wait out passing faults."""
         return retrying(lambda: self.attempt(method, arguments, service))
@@ -168,6 +178,11 @@ class Api:
         items: list[Description] = []
         while True:
             reply = self.call(method, service, **arguments)
+            if key not in reply and not reply["ResponseMetadata"].get("RequestId"):
+                raise TransientError(
+                    f"Something other than AWS answered {method} in {self.region}.",
+                    "Check this computer's connection and proxy.",
+                )
             items += reply.get(key, [])
             if not reply.get(token):
                 return items
@@ -178,11 +193,33 @@ class Api:
         from botocore.parsers import ResponseParserError
 
         self.keys()
+        session = self._session
+        if service == "ec2" and self._owner and session is not self._checked:
+            self._check_account()
         try:
             reply: Description = getattr(self._client(service), method)(**arguments)
         except (BotoCoreError, ClientError, ResponseParserError) as error:
             raise translate(error, self.region, self.profile, subject, service) from error
+        if service == "ec2":
+            self._checked = session
+            if method in ("run_instances", "describe_instances"):
+                self._owner = self._owner or (reply.get("Reservations") or [reply])[0].get(
+                    "OwnerId"
+                )
         return reply
+
+    def _check_account(self) -> None:
+        """Another account lists none of our VMs, which would look as if they had all gone."""
+        try:
+            account = self._send("get_caller_identity", {}, "sts", "").get("Account")
+        except (TransientError, ConfigurationError):  # a VPC may have no route to STS
+            return
+        if account and account != self._owner:
+            self._forget()
+            raise CredentialsError(
+                "The AWS credentials are now those of another account than the one with the VMs.",
+                login_hint(self.profile),
+            )
 
     def _open(self) -> Any:
         import boto3

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from dask_vmprovider.aws.api import (
     filters,
     tags_of,
 )
-from dask_vmprovider.aws.errors import code_of
+from dask_vmprovider.aws.errors import code_of, death_remedy
 from dask_vmprovider.errors import ConfigurationError, TransientError, VMProviderError
 from dask_vmprovider.model import CLUSTER_LABEL, GROUP_LABEL, LABEL_PREFIX, VM, VMState, vm_name
 
@@ -25,7 +26,8 @@ BATCH = 1000
 """The most instances on a page, or in one call to terminate."""
 _REMEMBERED_SECONDS = 1800
 """EC2 lists a terminated VM for about an hour, so a younger one that it denies is still new."""
-_MOST_REFUSALS = 20
+_MOST_DENIALS = 20
+"""A policy that forbids terminating any VM of a cluster blames them one at a time."""
 _STATES = {
     "pending": VMState.PENDING,
     "running": VMState.RUNNING,
@@ -53,11 +55,12 @@ def describe(api: Api, wanted: Mapping[str, Iterable[str]]) -> list[Description]
 def as_vm(instance: Description, launched_with: Mapping[str, str] | None = None) -> VM:
     tags = {**(launched_with or {}), **tags_of(instance)}
     name = instance["InstanceId"]
-    if tags.get(FIRST_TAG, "").isdecimal() and GROUP_LABEL in tags:
+    if tags.get(FIRST_TAG, "").removeprefix("-").isdecimal() and GROUP_LABEL in tags:
         number = int(tags[FIRST_TAG]) + instance["AmiLaunchIndex"]
         name = vm_name(tags[CLUSTER_LABEL], tags[GROUP_LABEL], number)
     state = _STATES[instance["State"]["Name"]]
     ended = state in (VMState.STOPPED, VMState.DELETING)
+    why = instance.get("StateReason", {}) if ended else {}
     # LaunchTime moves with each start, while the first interface stays attached.
     attached = [each.get("Attachment", {}) for each in instance.get("NetworkInterfaces", [])]
     times = [instance["LaunchTime"], *(a["AttachTime"] for a in attached if "AttachTime" in a)]
@@ -72,7 +75,8 @@ def as_vm(instance: Description, launched_with: Mapping[str, str] | None = None)
         spot=instance.get("InstanceLifecycle") == "spot",
         private_address=instance.get("PrivateIpAddress") or None,
         public_address=instance.get("PublicIpAddress") or None,
-        reason=instance.get("StateReason", {}).get("Message", "") if ended else "",
+        reason=why.get("Message", ""),
+        remedy=death_remedy(why),
     )
 
 
@@ -80,11 +84,11 @@ def terminate(api: Api, vms: Sequence[VM]) -> None:
     failures: list[VMProviderError] = []
     left = {vm.id: vm for vm in vms}
     for _ in attempts(CONSISTENCY_SECONDS):
-        ids = list(left)
+        pending = list(left.values())
         unknown = [
-            left[each]
-            for start in range(0, len(ids), BATCH)
-            for each in _terminate_batch(api, ids[start : start + BATCH], failures)
+            vm
+            for start in range(0, len(pending), BATCH)
+            for vm in _terminate_batch(api, pending[start : start + BATCH], failures)
         ]
         left = {vm.id: vm for vm in unknown if _may_yet_appear(vm)}
         if not left:
@@ -103,26 +107,33 @@ def _may_yet_appear(vm: VM) -> bool:
     return vm.state != VMState.DELETING and time.time() - vm.created < _REMEMBERED_SECONDS
 
 
-def _terminate_batch(api: Api, ids: list[str], failures: list[VMProviderError]) -> list[str]:
-    """Returns the ids that EC2 does not know. One bad id fails a call, so the rest go again."""
-    try:
-        api.call("terminate_instances", InstanceIds=ids)
-    except VMProviderError as error:
-        blamed = set(re.findall(r"\bi-\w+", error.cause)).intersection(ids)
-        unknown = code_of(error).startswith("InvalidInstanceID.")
-        if not unknown:
-            failures.append(error)
-            # A policy that forbids them all blames them one at a time.
-            if not blamed or len(failures) > _MOST_REFUSALS:
-                return []
-        elif len(ids) == 1:
-            return ids
-    else:
-        return []
-    rest = [each for each in ids if each not in blamed]
-    parts = [rest] if blamed else [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
-    others = [each for part in parts if part for each in _terminate_batch(api, part, failures)]
-    return [*blamed, *others] if unknown else others
+def _terminate_batch(api: Api, vms: list[VM], failures: list[VMProviderError]) -> list[VM]:
+    """Returns those that EC2 does not know. One bad id fails a call, so the rest go again."""
+    unknown: list[VM] = []
+    denials: Counter[str | None] = Counter()
+    parts = [vms]
+    while parts:
+        part = [vm for vm in parts.pop() if denials[vm.labels.get(CLUSTER_LABEL)] < _MOST_DENIALS]
+        if not part:
+            continue
+        try:
+            api.call("terminate_instances", InstanceIds=[vm.id for vm in part])
+        except VMProviderError as error:
+            named = set(re.findall(r"\bi-\w+", error.cause))
+            blamed = [vm for vm in part if vm.id in named or len(part) == 1]
+            if code_of(error).startswith("InvalidInstanceID."):
+                unknown += blamed
+            else:
+                failures.append(error)
+                if code_of(error) != "OperationNotPermitted":
+                    denials.update(vm.labels.get(CLUSTER_LABEL) for vm in blamed)
+                    if not blamed:
+                        continue
+            if not blamed:
+                parts += [part[len(part) // 2 :], part[: len(part) // 2]]
+            elif len(part) > 1:
+                parts.append([vm for vm in part if vm.id not in named])
+    return unknown
 
 
 SETTLING_SECONDS = 600.0

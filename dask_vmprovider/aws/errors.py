@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dask_vmprovider import errors
@@ -74,7 +75,8 @@ _TABLE: tuple[tuple[str, type[VMProviderError], str, str], ...] = (
         "OperationNotPermitted",
         errors.PermissionDeniedError,
         "EC2 does not permit {operation} on this resource",
-        "If it is a VM with termination protection, turn that off.",
+        "If it is a VM with termination or stop protection, turn that off: run `aws ec2 "
+        "modify-instance-attribute` with --no-disable-api-termination or --no-disable-api-stop.",
     ),
     (
         "VcpuLimitExceeded InstanceLimitExceeded",
@@ -169,9 +171,35 @@ _TABLE: tuple[tuple[str, type[VMProviderError], str, str], ...] = (
 _ROWS = {code: row for row in _TABLE for code in row[0].split()}
 
 
+_KMS = (
+    "Most often the disk's KMS key cannot be used. Check that the key is enabled, and that its "
+    "policy and the launcher's allow the kms: actions in docs/ec2.md."
+)
+_DEATHS = {
+    "InternalError": _KMS,
+    "InvalidKMSKey": _KMS,
+    "VolumeLimitExceeded": f"The EBS quota is used up. Lower filesystem_size. {_RAISE_QUOTA}",
+    "InvalidSnapshot": "A snapshot behind the image or a disk is gone. Check ami=.",
+    # Somebody meant these.
+    "InstanceInitiatedShutdown": "",
+    "InstanceTerminated": "",
+    "UserInitiatedHibernate": "",
+    "UserInitiatedShutdown": "",
+}
+
+
+def death_remedy(state_reason: Mapping[str, str]) -> str:
+    """For a VM that EC2 ended for a cause in the account, which the next VM will meet too."""
+    # The code can be Server.InternalError where the message names a Client.* cause.
+    for text in (state_reason.get("Message", ""), state_reason.get("Code", "")):
+        if cause := re.match(r"Client\.(\w+)", text):
+            return _DEATHS.get(cause[1], "Check the launch settings that EC2's reason names.")
+    return ""
+
+
 def login_hint(profile: str | None) -> str:
     flag = f" --profile {shlex.quote(profile)}" if profile else ""
-    return f"Log in with `aws sso login{flag}` or `aws configure{flag}`."
+    return f"Log in with `aws login{flag}`, `aws sso login{flag}` or `aws configure{flag}`."
 
 
 def code_of(error: VMProviderError) -> str:

@@ -105,10 +105,12 @@ class Roles:
                 listed = self._api.pages(method, f"{kind}s", service="iam", PathPrefix=self._path)
                 created |= {each[f"{kind}Name"]: each["CreateDate"].timestamp() for each in listed}
         except VMProviderError as error:
-            # Roles cost nothing, and many users may not call IAM at all.
-            if cluster_id and not isinstance(error, ConfigurationError):
+            # Roles cost nothing, and many users may not call IAM, or have no route to it.
+            is_barred = isinstance(error, ConfigurationError)
+            if not is_barred and (cluster_id or code_of(error)):
                 raise
-            level = logging.WARNING if expected and cluster_id not in self._ready else logging.DEBUG
+            is_news = not is_barred or (expected and cluster_id not in self._ready)
+            level = logging.WARNING if is_news else logging.DEBUG
             logger.log(level, "Not looking for leftover roles. %s", error)
         found = filter(None, map(_NAME.fullmatch, sorted(created)))
         return [
@@ -214,6 +216,7 @@ _ON_OUR_OWN = (
     "TerminateInstances StopInstances StartInstances GetConsoleOutput CreateTags DeleteTags "
     "DeleteVolume CancelSpotInstanceRequests"
 )
+_FOR_ENCRYPTED_DISKS = "CreateGrant Decrypt DescribeKey GenerateDataKeyWithoutPlaintext ReEncrypt*"
 _USED_BY_A_LAUNCH = (
     "image subnet security-group network-interface key-pair placement-group "
     "capacity-reservation spot-instances-request"
@@ -255,6 +258,12 @@ def controller_policy(
             {f"aws:ResourceTag/{CLUSTER_LABEL}": cluster_id},
         ),
         allow(["iam:CreateServiceLinkedRole"], ["*"], {"iam:AWSServiceName": "spot.amazonaws.com"}),
+        # For accounts that encrypt disks with a key of their own.
+        allow(
+            [f"kms:{each}" for each in _FOR_ENCRYPTED_DISKS.split()],
+            ["*"],
+            {"kms:ViaService": f"ec2.{region}.amazonaws.com"},
+        ),
     ]
     if workers_role:
         statements.append(allow(["iam:PassRole"], [workers_role]))

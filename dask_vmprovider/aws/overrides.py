@@ -35,6 +35,7 @@ _OURS = {
 _FIXED = {
     "InstanceInitiatedShutdownBehavior": ("terminate", "A VM ends itself by powering off"),
     "DisableApiTermination": (False, "Teardown must be able to terminate the VMs"),
+    "DisableApiStop": (False, "It would also keep teardown from terminating the VMs"),
     "MetadataOptions.HttpEndpoint": ("enabled", "A VM reads its user-data there"),
     "BlockDeviceMappings.Ebs.DeleteOnTermination": (True, "Disks go with their VMs"),
     "NetworkInterfaces.DeleteOnTermination": (True, "Interfaces go with their VMs"),

@@ -104,7 +104,7 @@ class EC2Provider:
     def list_vms(self, cluster_id: str | None) -> list[VM]:
         found = compute.describe(self._api, compute.marked(cluster_id))
         self._lookups.roles.notice(found)
-        return [compute.as_vm(each) for each in found]
+        return [self._launcher.named(compute.as_vm(each)) for each in found]
 
     def delete(self, vms: Sequence[VM]) -> None:
         compute.terminate(self._api, vms)
@@ -133,6 +133,7 @@ class EC2Provider:
         return ""
 
     def task_credentials(self) -> TaskCredentials:
+        self._api.reread_session_token()
         return auth.for_tasks(retrying(self._api.keys), self._api.call)
 
     def prices(self, offerings: Sequence[Offering], shape: Shape) -> dict[Offering, Price]:

@@ -69,7 +69,7 @@ class AccountQuotas:
         deadline = time.monotonic() + READ_SECONDS
         codes = sorted({code for shape in shapes for code in _codes_for(shape)})
         limits = {code: in_thread(self.limit, code) for code in codes}
-        usage, plan = in_thread(self._usage), in_thread(self._plan)
+        usage, plan = in_thread(self.usage), in_thread(self._plan)
         used = _result(usage, deadline) or Counter()
         quotas = [
             Quota(self._id(code), f"{_NAMES[code]} in {self._api.region}", limit, used[code])
@@ -129,7 +129,7 @@ class AccountQuotas:
         kind = self._ask("get_account_plan_state", "freetier").get("accountPlanType", "")
         return kind, self.free_plan_types() if kind == "FREE" else None
 
-    def _usage(self) -> Counter[str]:
+    def usage(self) -> Counter[str]:
         """At least this many vCPUs are in use. Too low a figure only leaves the refusal to EC2."""
         used: Counter[str] = Counter()
         running = filters({"instance-state-name": ["pending", "running"]})

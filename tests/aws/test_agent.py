@@ -1,7 +1,12 @@
+import json
 import os
+import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
+import zipfile
+from pathlib import Path
 
 import botocore.session
 import pytest
@@ -76,3 +81,23 @@ def test_forwarded_credentials_read_a_private_bucket_and_are_refreshed(cloud, mo
     assert s3.meta.region_name == cloud.region
     with pytest.raises(urllib.error.HTTPError, match="401"):
         urllib.request.urlopen(variables["AWS_CONTAINER_CREDENTIALS_FULL_URI"])
+
+
+def test_the_token_is_also_in_a_private_file_for_rusts_object_store(tmp_path):
+    # As on a VM, the agent is imported from an archive in its own folder.
+    archive = tmp_path / "agent.zip"
+    with zipfile.ZipFile(archive, "w") as packed:
+        for name in ("__init__.py", "ec2.py"):
+            packed.write(Path(clouds.__file__).with_name(name), f"clouds/{name}")
+    code = """
+import clouds, json, urllib.request
+env = clouds.load({"kind": "ec2", "region": "r"}).serve_credentials(lambda: {"Token": "t"})
+path = env["AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE"]
+headers = {"Authorization": open(path).read()}
+request = urllib.request.Request(env["AWS_CONTAINER_CREDENTIALS_FULL_URI"], headers=headers)
+print(json.dumps([path, json.load(urllib.request.urlopen(request))]))
+"""
+    output = subprocess.check_output([sys.executable, "-c", code], env={"PYTHONPATH": archive})
+    path, keys = json.loads(output)
+    assert keys == {"Token": "t"}
+    assert (Path(path).parent, Path(path).stat().st_mode & 0o777) == (tmp_path, 0o600)

@@ -1,3 +1,5 @@
+import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -5,9 +7,12 @@ import time
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 
 from dask_vmprovider import errors
 from tests.aws.conftest import Driver
+from tests.clouds.ec2.wire import timestamp
 
 
 @pytest.fixture
@@ -94,6 +99,62 @@ def test_a_new_login_is_picked_up_mid_run(cloud, configure):
     configure(section("work", cloud.identities.issue(seconds=60)))
     driver.provider.delete(vms)
     assert cloud.vms == []
+
+
+def test_aws_login_works_and_can_be_repeated_mid_run(cloud, configure, monkeypatch, tmp_path):
+    session = f"arn:aws:iam::{cloud.account}:user/tester"
+    configure(f"[profile work]\nregion=us-east-2\nlogin_session={session}\n")
+    monkeypatch.setenv("AWS_LOGIN_CACHE_DIRECTORY", str(tmp_path))
+
+    def log_in():
+        key = cloud.identities.issue(seconds=3600)
+        proof = ec.generate_private_key(ec.SECP256R1()).private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.TraditionalOpenSSL,
+            serialization.NoEncryption(),
+        )
+        token = {
+            "accessKeyId": key.id,
+            "secretAccessKey": key.secret,
+            "sessionToken": key.token,
+            "accountId": cloud.account,
+            "expiresAt": timestamp(key.expires),
+        }
+        saved = {"accessToken": token, "refreshToken": "r", "clientId": "c"}
+        path = tmp_path / f"{hashlib.sha256(session.encode()).hexdigest()}.json"
+        path.write_text(json.dumps(saved | {"dpopKey": proof.decode()}))
+        return key
+
+    driver = Driver(profile="work")
+    with pytest.raises(errors.CredentialsError, match="`aws login --profile work`"):
+        driver.provider.site()
+    first = log_in()
+    driver.launch()
+    first.expires = 0
+    log_in()
+    assert len(driver.list()) == 1
+
+
+def test_a_new_login_reaches_tasks_though_no_call_has_failed(cloud, configure):
+    provider = Driver(profile="work").provider
+    for _ in range(2):
+        key = cloud.identities.issue(seconds=60)
+        configure(section("work", key))
+        assert provider.task_credentials().secret["AccessKeyId"] == key.id
+
+
+def test_a_login_to_another_account_is_not_taken_to_show_the_vms_gone(cloud, configure):
+    old, account = cloud.identities.issue(seconds=60), cloud.account
+    configure(section("work", old))
+    driver = Driver(profile="work")
+    driver.launch()
+    old.expires, cloud.account = 0, "111122223333"
+    configure(section("work", cloud.identities.issue(seconds=60)))
+    for _ in range(2):
+        with pytest.raises(errors.CredentialsError, match="another account"):
+            driver.list()
+    cloud.account = account
+    assert len(driver.list()) == 1
 
 
 def test_tasks_never_get_a_long_lived_key(cloud):

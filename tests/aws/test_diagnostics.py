@@ -12,6 +12,8 @@ from dask_vmprovider.aws import iam
 from tests.aws.conftest import Driver
 
 IMPLIED = {"iam:PassRole", "iam:TagRole", "iam:TagInstanceProfile", "iam:CreateServiceLinkedRole"}
+IMPLIED |= {"kms:CreateGrant", "kms:Decrypt", "kms:DescribeKey", "kms:ReEncrypt*"}
+IMPLIED |= {"kms:GenerateDataKeyWithoutPlaintext"}
 """Permissions that AWS checks in the course of other calls."""
 
 

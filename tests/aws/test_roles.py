@@ -11,6 +11,7 @@ from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.model import SCHEDULER, Group
 from dask_vmprovider.session import reaper, teardown
 from tests.aws.conftest import Driver
+from tests.clouds.ec2 import access
 from tests.clouds.ec2.access import document
 from tests.clouds.web import Server
 
@@ -131,6 +132,15 @@ def test_the_controller_runs_its_cluster_under_its_own_role(cloud, detach, monke
     teardown.sweep(client.provider, client.cluster.id, (), Deadline(10))
     assert not cloud.made_by_vm(cloud.calls[-1])
     assert cloud.other_left() == []
+
+
+def test_the_controller_may_use_the_accounts_disk_key_through_ec2_only(cloud, detach):
+    cloud.customer_key = True
+    client, controller = detach()
+    controller.launch()
+    assert len(cloud.worker_vms) == 1
+    documents = cloud.iam.documents(cloud.iam.roles[f"dask-vm-{client.cluster.id}-controller"])
+    assert not access.allows(documents, access.Need("kms:Decrypt"))
 
 
 def test_the_controllers_role_reaches_no_other_cluster_and_cannot_be_passed_on(cloud, detach, sdk):

@@ -179,6 +179,7 @@ def test_what_cannot_be_launched_is_named(cloud):
         {"ClientToken": "x"},
         {"InstanceInitiatedShutdownBehavior": "stop"},
         {"DisableApiTermination": True},
+        {"DisableApiStop": True},
         {"MetadataOptions": {"HttpEndpoint": "disabled"}},
         {"BlockDeviceMappings": [{"DeviceName": "d", "Ebs": {"DeleteOnTermination": False}}]},
         {"NetworkInterfaces": {"DeviceIndex": 0}},

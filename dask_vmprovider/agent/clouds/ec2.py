@@ -12,9 +12,11 @@ import os
 import re
 import secrets
 import socketserver
+import tempfile
 import threading
 import time
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 from typing import Any, Callable, Mapping
 from urllib.parse import urlsplit
 
@@ -96,9 +98,20 @@ class EC2(Cloud):
         return {
             "AWS_CONTAINER_CREDENTIALS_FULL_URI": f"http://127.0.0.1:{server.server_address[1]}/",
             "AWS_CONTAINER_AUTHORIZATION_TOKEN": token,
+            # Without the file, object_store (under obstore and polars) ignores the URI.
+            "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE": _private_file(token),
             "AWS_REGION": self.region,
             "AWS_DEFAULT_REGION": self.region,
         }
+
+
+def _private_file(text: str) -> str:
+    """Beside the agent's archive, since a container sees that folder and not /tmp."""
+    home = next((each.parent for each in Path(__file__).parents if each.is_file()), None)
+    descriptor, path = tempfile.mkstemp(prefix="aws-token-", dir=home)
+    with open(descriptor, "w", encoding="ascii") as file:
+        file.write(text)
+    return path
 
 
 class _Server(socketserver.ThreadingTCPServer):

@@ -88,6 +88,14 @@ def ec2_needs(cloud, action, arguments):
     return needs
 
 
+def key_needs(cloud):
+    """What EC2 asks of KMS in the launcher's name, after the launch has been answered."""
+    actions = "CreateGrant Decrypt DescribeKey GenerateDataKeyWithoutPlaintext ReEncryptFrom"
+    key = f"arn:aws:kms:{cloud.region}:{cloud.account}:key/ebs"
+    context = {"kms:ViaService": f"ec2.{cloud.region}.amazonaws.com"}
+    return [Need(f"kms:{each}", key, context) for each in actions.split() if cloud.customer_key]
+
+
 def _tags(cloud, target):
     others = cloud.volumes | cloud.spot_requests | cloud.network.groups
     if target in others:

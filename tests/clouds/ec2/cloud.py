@@ -53,6 +53,14 @@ class EC2Cloud(Cloud):
         self.hold_seconds = 3.0 if new else 0.0
         """Whenever this is set, launches are held for so long, counted from the next one."""
         self.limits = Limits(self)
+        self.refusals_bind_tokens = True
+        """Whether a refused launch uses up its token. That is known only of a stock-out."""
+        self.distinct_spot_indexes = True
+        """Whether the VMs of a spot batch differ in their launch index. AWS does not say."""
+        self.customer_key = False
+        """Whether disks are encrypted with a KMS key that the launcher needs rights to."""
+        self.launch_failure = None
+        """The StateReason with which every new instance ends at once."""
         self.pending_seconds = 0.05
         """For how long a new instance is pending, and shows no public address."""
         self.stopping_seconds = 0.1

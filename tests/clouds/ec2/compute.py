@@ -27,6 +27,7 @@ class Compute:
     def __init__(self, cloud):
         self.cloud = cloud
         self._batches = {}
+        self._refused = {}
 
     def _known(self):
         return {m.id: m for m in self.cloud.machines if self.cloud.knows(m.created)}
@@ -37,24 +38,36 @@ class Compute:
     def _reservation(self, reservation, instances):
         return {"ReservationId": reservation, "OwnerId": self.cloud.account, "Instances": instances}
 
-    def RunInstances(self, arguments):
+    def RunInstances(self, arguments, may_encrypt):
         token = arguments.get("ClientToken")
         if token and not (token.isascii() and len(token) <= 64):
             raise invalid("Client token must be at most 64 ASCII characters")
         batch = None if arguments.get("DryRun") else self._batches.get(token)
         new = batch is None
-        if new:
-            batch = run_instances(self.cloud, arguments)
-            if token:
-                self._batches[token] = batch
-        elif batch[0].arguments != arguments:
+        earlier = self._refused.get(token, arguments) if new else batch[0].arguments
+        if earlier != arguments:
             words = "Arguments on this idempotent request are inconsistent with earlier ones."
             raise Refusal("IdempotentParameterMismatch", words)
+        if new:
+            batch = self._run(token, arguments, may_encrypt)
         elif any(m.state == "deleted" for m in batch):
             words = "The client token is that of an instance which has been terminated."
             raise Refusal("IdempotentInstanceTerminated", words)
         # Nothing promises that a reply is in the order of the launch index.
         return self._reservation(batch[0].reservation, [m.describe(new) for m in reversed(batch)])
+
+    def _run(self, token, arguments, may_encrypt):
+        try:
+            batch = run_instances(self.cloud, arguments, may_encrypt)
+        except Refusal as refusal:
+            stockout = refusal.code == "InsufficientInstanceCapacity"
+            looked_at = token and not arguments.get("DryRun") and refusal.status != 503
+            if looked_at and (stockout or self.cloud.refusals_bind_tokens):
+                self._refused[token] = arguments
+            raise
+        if token:
+            self._batches[token] = batch
+        return batch
 
     def DescribeInstances(self, arguments):
         ids = arguments.get("InstanceIds")
@@ -76,13 +89,17 @@ class Compute:
         if len(ids) > 1000:
             raise invalid("At most 1000 instance IDs may be given")
         machines = self._find(ids)
-        for machine in machines:
-            if machine.protected:
-                raise Refusal(
-                    "OperationNotPermitted",
-                    f"The instance '{machine.id}' may not be terminated. Modify its "
-                    "'disableApiTermination' instance attribute and try again.",
-                )
+        if protected := [m for m in machines if m.protected or m.stop_protected]:
+            # The call fails, yet takes effect in the zones that have no protected instance.
+            for machine in machines:
+                if machine.zone not in {each.zone for each in protected}:
+                    self._end(machine, self.cloud.destroy)
+            attribute = "disableApiTermination" if protected[0].protected else "disableApiStop"
+            raise Refusal(
+                "OperationNotPermitted",
+                f"The instance '{protected[0].id}' may not be terminated. Modify its "
+                f"'{attribute}' instance attribute and try again.",
+            )
         self.cloud.spend("TerminateInstances/instances", len(ids))
         return {"TerminatingInstances": [self._end(m, self.cloud.destroy) for m in machines]}
 
@@ -92,7 +109,7 @@ class Compute:
             raise Refusal("UnsupportedOperation", "A one-time Spot Instance cannot be stopped")
         self._require_states(machines, "running", "stopping", "stopped")
         for machine in machines:
-            if machine.arguments.get("DisableApiStop"):
+            if machine.stop_protected:
                 words = f"The instance '{machine.id}' may not be stopped."
                 raise Refusal("OperationNotPermitted", words)
         for machine in machines:

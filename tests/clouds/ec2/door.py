@@ -63,7 +63,16 @@ class Door:
         # A launch checks its arguments first.
         if arguments.get("DryRun") and action != "RunInstances":
             raise wire.dry_run()
+        if action == "RunInstances":
+            return answer(arguments, self._may_encrypt(caller))
         return answer(arguments)
+
+    def _may_encrypt(self, caller):
+        try:
+            self._authorize(caller, access.key_needs(self.cloud), "kms")
+        except Refusal:
+            return False
+        return True
 
     def _s3(self, request):
         reads = request.method in ("GET", "HEAD")

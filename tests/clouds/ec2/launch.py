@@ -13,7 +13,7 @@ from tests.clouds.ec2.records import Instance, SpotRequest, Volume
 from tests.clouds.ec2.wire import Refusal, conflict, dry_run, invalid, new_id, require
 
 
-def run_instances(cloud, arguments):
+def run_instances(cloud, arguments, may_encrypt):
     """The new instances. Nothing is made until every check has passed."""
     image_id, least, most = require(arguments, "ImageId", "MinCount", "MaxCount")
     if not 1 <= least <= most:
@@ -49,6 +49,7 @@ def run_instances(cloud, arguments):
             arguments, TYPES[machine_type], subnet["AvailabilityZone"]
         ),
         "protected": arguments.get("DisableApiTermination", False),
+        "stop_protected": arguments.get("DisableApiStop", False),
         "pending_seconds": cloud.pending_seconds,
     }
     if arguments.get("DryRun"):
@@ -58,8 +59,11 @@ def run_instances(cloud, arguments):
     cloud.spend("RunInstances/instances", most)
     fault = cloud.take_fault(faults.LAUNCH, "RunInstances", "launch")
     count = min(most, _room(cloud, subnet, machine_type, spot, least, most, fault))
+    step = int(spot is None or cloud.distinct_spot_indexes)
     batch = [
-        Instance(id=new_id("i"), index=index, labels=dict(tags.get("instance", {})), **common)
+        Instance(
+            id=new_id("i"), index=index * step, labels=dict(tags.get("instance", {})), **common
+        )
         for index in range(count)
     ]
     for instance in batch:
@@ -68,6 +72,11 @@ def run_instances(cloud, arguments):
     if fault == "dies-at-birth":
         batch[-1].reason = "Server.InternalError: Internal error on launch"
         cloud.destroy(batch[-1])
+    no_key = not may_encrypt and "Client.InvalidKMSKey.InvalidState: The KMS key is unusable"
+    if reason := cloud.launch_failure or no_key:
+        for instance in batch:
+            instance.reason = reason
+            cloud.destroy(instance)
     return batch
 
 
@@ -125,6 +134,8 @@ def _spot_options(arguments):
         raise conflict("The request type does not support this instanceInterruptionBehavior")
     if not persistent and arguments.get("InstanceInitiatedShutdownBehavior") == "stop":
         raise conflict("A one-time Spot Instance cannot stop on shutdown")
+    if arguments.get("DisableApiStop") or arguments.get("DisableApiTermination"):
+        raise conflict("Stop and termination protection are not supported for Spot Instances")
     price = spot.get("MaxPrice", "1")
     if not re.fullmatch(r"\d+(\.\d+)?", price) or float(price) < 0.001:
         raise invalid(f"Value ({price}) for parameter maxPrice is invalid")

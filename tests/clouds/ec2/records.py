@@ -36,6 +36,7 @@ class Instance(Machine):
     spot_request: str | None = None
     protected: bool = False
     """Whether termination protection is on."""
+    stop_protected: bool = False
     reason: str = ""
 
     @property
