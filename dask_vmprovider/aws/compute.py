@@ -56,22 +56,23 @@ def as_vm(instance: Description, launched_with: Mapping[str, str] | None = None)
     tags = {**(launched_with or {}), **tags_of(instance)}
     name = instance["InstanceId"]
     if tags.get(FIRST_TAG, "").removeprefix("-").isdecimal() and GROUP_LABEL in tags:
-        number = int(tags[FIRST_TAG]) + instance["AmiLaunchIndex"]
+        number = int(tags[FIRST_TAG]) + instance.get("AmiLaunchIndex", 0)
         name = vm_name(tags[CLUSTER_LABEL], tags[GROUP_LABEL], number)
-    state = _STATES[instance["State"]["Name"]]
+    # Every field is optional in EC2's model, and one odd VM must not fail a whole teardown.
+    state = _STATES.get(instance.get("State", {}).get("Name"), VMState.PENDING)
     ended = state in (VMState.STOPPED, VMState.DELETING)
     why = instance.get("StateReason", {}) if ended else {}
     # LaunchTime moves with each start, while the first interface stays attached.
     attached = [each.get("Attachment", {}) for each in instance.get("NetworkInterfaces", [])]
-    times = [instance["LaunchTime"], *(a["AttachTime"] for a in attached if "AttachTime" in a)]
+    times = [instance.get("LaunchTime"), *(each.get("AttachTime") for each in attached)]
     return VM(
         id=instance["InstanceId"],
         name=name,
         labels={key: value for key, value in tags.items() if key != FIRST_TAG},
-        zone=instance["Placement"]["AvailabilityZone"],
-        machine_type=instance["InstanceType"],
+        zone=instance.get("Placement", {}).get("AvailabilityZone", ""),
+        machine_type=instance.get("InstanceType", ""),
         state=state,
-        created=min(times).timestamp(),
+        created=min((each.timestamp() for each in times if each), default=time.time()),
         spot=instance.get("InstanceLifecycle") == "spot",
         private_address=instance.get("PrivateIpAddress") or None,
         public_address=instance.get("PublicIpAddress") or None,

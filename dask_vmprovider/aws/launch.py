@@ -91,7 +91,7 @@ class Launcher:
         for instance, vm in zip(batch, vms, strict=True):
             if vm.name in seen and (name := next(free, None)):
                 self._renamed[vm.id] = name
-                first = numbers[name] - instance["AmiLaunchIndex"]
+                first = numbers[name] - instance.get("AmiLaunchIndex", 0)
                 try:
                     compute.relabel(self._api, [vm], {compute.FIRST_TAG: str(first)})
                 except VMProviderError as error:

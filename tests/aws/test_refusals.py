@@ -4,6 +4,7 @@ import pytest
 
 from dask_vmprovider import errors, retry
 from dask_vmprovider.aws import launch
+from dask_vmprovider.aws.errors import death_remedy
 from tests.aws.conftest import Driver
 from tests.clouds.web import Response
 
@@ -154,3 +155,20 @@ def test_a_sweep_does_not_pass_over_roles_that_iam_failed_to_list(cloud):
     cloud.inject("server-error:ListRoles:times=always")
     with pytest.raises(errors.TransientError):
         Driver().provider.leftovers(None)
+
+
+def test_a_vm_that_is_barely_described_is_still_listed_and_deleted(cloud, monkeypatch):
+    driver = Driver()
+    driver.launch()
+    (machine,) = cloud.vms
+    bare = {key: machine.describe()[key] for key in ("InstanceId", "Tags")}
+    monkeypatch.setattr(machine, "describe", lambda: bare)
+    (vm,) = driver.list()
+    assert vm.alive
+    driver.provider.delete([vm])
+    assert cloud.vms == []
+
+
+def test_the_cause_is_read_from_the_message_when_the_code_hides_it():
+    reason = {"Code": "Server.InternalError", "Message": "Client.VolumeLimitExceeded: Exceeded"}
+    assert "EBS quota" in death_remedy(reason)
