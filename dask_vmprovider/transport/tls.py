@@ -21,6 +21,17 @@ from dask_vmprovider.errors import ConfigurationError
 ROLES = ("client", "scheduler", "worker")
 _CLOCK_SKEW = datetime.timedelta(days=1)
 _LONGEST_LIFE = datetime.timedelta(days=3650)
+_SIGNS_CERTIFICATES = x509.KeyUsage(
+    digital_signature=False,
+    content_commitment=False,
+    key_encipherment=False,
+    data_encipherment=False,
+    key_agreement=False,
+    key_cert_sign=True,
+    crl_sign=False,
+    encipher_only=False,
+    decipher_only=False,
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ def mint(title: str, servers: tuple[str, ...], lifetime: float | None) -> Keys:
     def named(name: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
 
-    def sign(name: str, key: ec.EllipticCurvePrivateKey, extension: x509.ExtensionType) -> str:
+    def sign(name: str, key: ec.EllipticCurvePrivateKey, *purposes: x509.ExtensionType) -> str:
         builder = x509.CertificateBuilder(
             issuer_name=named(title),
             subject_name=named(name),
@@ -54,11 +65,19 @@ def mint(title: str, servers: tuple[str, ...], lifetime: float | None) -> Keys:
             serial_number=x509.random_serial_number(),
             not_valid_before=now - _CLOCK_SKEW,
             not_valid_after=now + life,
-        ).add_extension(extension, critical=True)
+        )
+        for purpose in purposes:
+            builder = builder.add_extension(purpose, critical=True)
+        # Python 3.13 and newer ask for these by default, and for the authority's key usage.
+        for identifier in (
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()),
+        ):
+            builder = builder.add_extension(identifier, critical=False)
         certificate = builder.sign(ca_key, hashes.SHA256())
         return certificate.public_bytes(serialization.Encoding.PEM).decode()
 
-    ca = sign(title, ca_key, x509.BasicConstraints(ca=True, path_length=0))
+    ca = sign(title, ca_key, x509.BasicConstraints(ca=True, path_length=0), _SIGNS_CERTIFICATES)
     roles = {}
     for role in ROLES:
         key = ec.generate_private_key(ec.SECP256R1())
