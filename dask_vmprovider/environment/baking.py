@@ -27,10 +27,8 @@ from dask_vmprovider.errors import PackageError
 from dask_vmprovider.model import Architecture
 from dask_vmprovider.options.environment import EnvironmentOptions
 
-_MODULES = (
-    *("__init__", "bake", "download", "indexes"),
-    *("interpreter", "lock", "packages", "tools"),
-)
+_MODULES = ("bake", "download", "indexes", "throttling", "tools")
+_FOR_TEXT = [{"id": lzma.FILTER_LZMA2, "pb": 0, "lc": 2}]
 _UNPACK = """\
 import base64, json, lzma, pathlib, subprocess, sys
 home = pathlib.Path(__file__).resolve().parent
@@ -60,7 +58,7 @@ def render(
             spec, left_out = {**spec, "micromamba": {}}, []
     files = {**_agent(docker=bool(options.docker_image)), "spec.json": json.dumps(spec)}
     # EC2 takes 16 KB of user-data.
-    packed = base64.b85encode(lzma.compress(json.dumps(files).encode())).decode()
+    packed = base64.b85encode(lzma.compress(json.dumps(files).encode(), filters=_FOR_TEXT)).decode()
     home = BAKED.as_posix()
     config = {
         "write_files": [
@@ -84,7 +82,8 @@ def _file(path: str, content: str) -> dict[str, str]:
 
 def _agent(docker: bool) -> dict[str, str]:
     names = ["__init__", "steps", "clouds/__init__"]
-    names += [f"install/{name}" for name in (*_MODULES, *(["docker"] if docker else []))]
+    installers = ["docker"] if docker else ["interpreter", "lock", "packages"]
+    names += [f"install/{name}" for name in (*_MODULES, *installers)]
     root = resources.files("dask_vmprovider.agent")
     return {f"agent/{n}.py": _bare((root / f"{n}.py").read_text(encoding="utf-8")) for n in names}
 

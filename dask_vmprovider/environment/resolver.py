@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import re
 import sys
@@ -18,7 +19,7 @@ from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from dask_vmprovider._support.files import sha256_of
-from dask_vmprovider.agent.install import download
+from dask_vmprovider.agent.install import download, throttling
 from dask_vmprovider.agent.install.indexes import uv_toml
 from dask_vmprovider.agent.steps import Failure
 from dask_vmprovider.environment import wheels
@@ -136,7 +137,13 @@ class Resolver:
             with self._scratch(folders=False) as scratch:
                 settings = self.indexes.settings(local=False)
                 try:
-                    digest = download.fetch(url, scratch / "uv", settings, self.indexes.certificate)
+                    digest = throttling.retrying(
+                        lambda: download.fetch(
+                            url, scratch / "uv", settings, self.indexes.certificate
+                        ),
+                        logging.getLogger(__name__).debug,
+                        patience=10,  # the user is waiting, and no VM yet
+                    )
                 except Failure as failure:
                     raise PackageError(failure.cause, "Check the index.") from failure
         return {"url": url, "sha256": digest}

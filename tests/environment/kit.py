@@ -99,10 +99,12 @@ def git(folder, *arguments):
 class Index:
     """A PEP 503 index of a folder. With ``hashes`` false it is a plain listing."""
 
-    def __init__(self, folder, login=None, hashes=True):
+    def __init__(self, folder, login=None, hashes=True, tls=None):
         self.folder = folder
         self.requests = []
         self.before_request = lambda path: None
+        self.refusal = lambda path: None
+        """May give the status and the headers of an answer with no body."""
         folder.mkdir(parents=True, exist_ok=True)
         index = self
 
@@ -110,6 +112,11 @@ class Index:
             def send_head(self):
                 index.before_request(self.path)
                 index.requests.append(self.path)
+                if refusal := index.refusal(self.path):
+                    self.send_response(refusal[0])
+                    for name, value in {"Content-Length": 0, **refusal[1]}.items():
+                        self.send_header(name, str(value))
+                    return self.end_headers()
                 expected = login and "Basic " + base64.b64encode(login.encode()).decode()
                 if login and self.headers["Authorization"] != expected:
                     return self.send_error(401)
@@ -120,9 +127,11 @@ class Index:
 
         handler = functools.partial(Handler, directory=folder)
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self._hashes = hashes
         self.host = f"127.0.0.1:{self._server.server_port}"
-        self.url = f"http://{self.host}/"
+        self.url = f"{'https' if tls else 'http'}://{self.host}/"
         threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
 
     def add(self, name, *arguments, **keywords):

@@ -56,6 +56,11 @@ def test_a_container_image_is_baked_without_its_arguments(tmp_path):
     assert "hunter2" not in packed
     assert len(text) < 16384
 
+    docker = write(tmp_path / "bin", {"docker": "#!/bin/sh\n"}) / "docker"
+    docker.chmod(0o755)
+    bake = [sys.executable, "-S", tmp_path / "bake.py"]
+    assert "is baked" in subprocess.check_output(bake, env={"PATH": docker.parent}, text=True)
+
 
 @pytest.mark.slow
 def test_this_whole_environment_fits_in_ec2s_user_data():

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from ..clouds import Cloud
 from ..steps import Context, Failure
-from . import packages
 from .tools import Tools
 
 
@@ -22,11 +21,13 @@ def main(spec_file: str, home: str) -> None:
     spec = json.loads(Path(spec_file).read_text(encoding="utf-8"))
     context = Context(Path(home), Cloud(), lambda line: print(line, flush=True), _no_bundle)
     try:
-        if spec["kind"] == "docker":
+        if spec["kind"] == "docker":  # user-data has room for only the one that is needed
             from . import docker
 
             docker.pull(Tools(spec, context))
         else:
+            from . import packages
+
             python = packages.install(Tools(spec, context)).python
             # Its status is ignored, since some packages hold files that are not meant to compile.
             flags = ["-qq", "-j0", "-x", "/tests?/"]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..steps import Context, Failure, Runtime
+from . import throttling
 from .tools import Tools, write_private
 
 _LABEL = "dask-vm-agent"
@@ -167,6 +168,8 @@ def _let_containers_see_gpus(tools: Tools) -> None:
         if not (tools.spec["bootstrap"] and shutil.which("apt-get")):
             raise Failure("gpu", "")
         _apt_install(tools, "nvidia-container-toolkit", "Installing NVIDIA's container toolkit")
+    except throttling.Throttled:
+        raise
     except Failure as failure:
         raise Failure(
             "gpu",
@@ -178,7 +181,6 @@ def _let_containers_see_gpus(tools: Tools) -> None:
 
 
 def _apt_install(tools: Tools, package: str, doing: str) -> None:
-    # A fresh Ubuntu may hold the lock for its own updates.
     apt = ["apt-get", "-qy", "-o", "DPkg::Lock::Timeout=180"]
     apt += ["-o", "Acquire::http::Timeout=10", "-o", "Acquire::Retries=1"]
     env = {"DEBIAN_FRONTEND": "noninteractive"}
@@ -244,10 +246,13 @@ def _add_extras(tools: Tools, container: Container, facts: Mapping[str, Any], ta
 
     def layer(inside: Sequence[str], doing: str) -> None:
         id_file = tools.folder / "container.id"
-        with contextlib.suppress(FileNotFoundError):
-            id_file.unlink()
         command, _ = container.run_command(inside, {}, "--cidfile", str(id_file))
-        tools.run(command, doing)
+
+        def attempt() -> None:
+            id_file.unlink(missing_ok=True)
+            tools.run_once(command, doing)
+
+        throttling.retrying(attempt, tools.context.log)
         made = id_file.read_text(encoding="utf-8").strip()
         tools.run([container.docker, "commit", made, tag], "Saving the image")
         _ask([container.docker, "rm", made])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import http.client
 import os
@@ -21,6 +22,7 @@ from typing import IO, Any, Mapping
 from urllib.parse import unquote, urlsplit
 
 from ..steps import Failure
+from . import throttling
 from .indexes import with_login, without_login
 
 NO_ROUTE = (
@@ -32,8 +34,9 @@ PATIENCE = 10
 PAUSES = (0.5, 2, None)
 
 
-def fetch(url: str, path: Path, indexes: Mapping[str, Any], certificates: str | None = None) -> str:
-    """Download to ``path``, and return the SHA-256."""
+def _request(
+    url: str, indexes: Mapping[str, Any], certificates: str | None
+) -> tuple[urllib.request.Request, ssl.SSLContext | None]:
     parts = urlsplit(with_login(url, indexes))
     request = urllib.request.Request(without_login(url), headers={"User-Agent": "dask-vmprovider"})
     if parts.username or parts.password:
@@ -43,10 +46,29 @@ def fetch(url: str, path: Path, indexes: Mapping[str, Any], certificates: str | 
             "Authorization", "Basic " + base64.b64encode(login).decode()
         )
     tls = ssl.create_default_context() if parts.scheme == "https" else None
+    if tls:  # uv and pip accept the homemade authorities that Python 3.13 refuses by default
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if tls and certificates:
         tls.load_verify_locations(certificates)
     if tls and {parts.hostname, request.host} & set(indexes.get("insecure", ())):
         tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    return request, tls
+
+
+def retry_after(url: str, indexes: Mapping[str, Any], certificates: str | None) -> str:
+    """The header of a server's refusal, which installers do not pass on."""
+    with contextlib.suppress(OSError, ValueError, http.client.HTTPException, futures.TimeoutError):
+        try:
+            _open(*_request(url, indexes, certificates)).close()
+        except urllib.error.HTTPError as error:
+            error.close()
+            return error.headers.get("Retry-After", "")
+    return ""
+
+
+def fetch(url: str, path: Path, indexes: Mapping[str, Any], certificates: str | None = None) -> str:
+    """Download to ``path``, and return the SHA-256."""
+    request, tls = _request(url, indexes, certificates)
     for pause in PAUSES:
         try:
             digest = hashlib.sha256()
@@ -54,20 +76,26 @@ def fetch(url: str, path: Path, indexes: Mapping[str, Any], certificates: str | 
                 for chunk in iter(lambda: reply.read(1 << 20), b""):
                     digest.update(chunk)
                     file.write(chunk)
+                if getattr(reply, "length", None):
+                    raise ConnectionResetError("the answer was cut short")
             return digest.hexdigest()
         except urllib.error.HTTPError as error:
             error.close()
-            if pause is None or (error.code < 500 and error.code != 429):
-                cause = f"Downloading {request.full_url} failed: {error}."
-                raise Failure("install", cause, "Check the index and its credentials.") from error
+            cause = f"Downloading {request.full_url} failed: {error}."
+            if error.code >= 500 or error.code == 429:
+                raise throttling.Throttled(cause, error.headers.get("Retry-After", "")) from error
+            raise Failure("install", cause, "Check the index and its credentials.") from error
         except (OSError, http.client.HTTPException, futures.TimeoutError) as error:
             if getattr(error, "errno", None) == 28:  # ENOSPC is no fault of the network's
                 raise
+            why = error.reason if isinstance(error, urllib.error.URLError) else error
+            cause = f"{request.host} cannot be reached: {str(why) or 'timed out'}."
+            if isinstance(why, ssl.SSLCertVerificationError):
+                raise Failure("index", cause, "Name its authority in SSL_CERT_FILE.") from error
+            if isinstance(why, ConnectionResetError):
+                raise throttling.Throttled(cause) from error
             if pause is None:
-                why = str(getattr(error, "reason", error)) or "timed out"
-                raise Failure(
-                    "index", f"{request.host} cannot be reached: {why}.", NO_ROUTE
-                ) from error
+                raise Failure("index", cause, NO_ROUTE) from error
         time.sleep(pause)
     raise AssertionError("the last attempt raises")
 

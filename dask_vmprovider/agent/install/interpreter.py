@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Callable, Mapping
 
 from ..steps import Failure
+from .throttling import Throttled
 from .tools import Tools
+
+_Run = Callable[..., object]
 
 
 def create(tools: Tools, prefix: Path) -> None:
@@ -21,37 +24,47 @@ def create(tools: Tools, prefix: Path) -> None:
     if own:
         tools.run([*venv, own], f"Making an environment with {own}", tools.uv_env)
         return
-    # There is another source to try, so this one is not waited for.
     env = {**tools.uv_env, "UV_PYTHON_DOWNLOADS": "automatic", "UV_HTTP_RETRIES": "0"}
     if "python_mirror" in tools.spec:
         env["UV_PYTHON_INSTALL_MIRROR"] = tools.spec["python_mirror"]
+
+    def from_uv(run: _Run) -> None:
+        shutil.rmtree(prefix, ignore_errors=True)
+        doing = "Fetching uv's Python"
+        _closest(tools, run, doing, lambda each: [*venv, each, "--managed-python"], env)
+
     try:
-        _closest(tools, "Fetching uv's Python", lambda each: [*venv, each, "--managed-python"], env)
-    except Failure as failure:
-        if failure.kind == "disk":
+        from_uv(tools.run_once)  # it is waited for only if the other source fails too
+    except Failure as first:
+        if first.kind == "disk":
             raise
         shutil.rmtree(prefix, ignore_errors=True)
-        from_conda_forge(tools, prefix)
+        try:
+            from_conda_forge(tools, prefix)
+        except Failure as second:
+            if not isinstance(first, Throttled) or second.kind == "disk":
+                raise
+            from_uv(tools.run)
 
 
 def from_conda_forge(tools: Tools, prefix: Path) -> None:
     def command(version: str) -> list[str]:
         return tools.micromamba("create", prefix, f"python={version}")
 
-    _closest(tools, "Fetching conda-forge's Python", command, {})
+    _closest(tools, tools.run, "Fetching conda-forge's Python", command, {})
 
 
 def _closest(
-    tools: Tools, doing: str, command: Callable[[str], list[str]], env: Mapping[str, str]
+    tools: Tools, run: _Run, doing: str, command: Callable[[str], list[str]], env: Mapping[str, str]
 ) -> None:
     """Dask warns of another patch release, so the client's own is tried first."""
     patch, minor = tools.spec["python_patch"], tools.spec["python"]
     try:
-        tools.run(command(patch), f"{doing} {patch}", env)
+        run(command(patch), f"{doing} {patch}", env)
     except Failure as failure:
         if failure.kind != "install":
             raise
-        tools.run(command(minor), f"{doing} {minor}", env)
+        run(command(minor), f"{doing} {minor}", env)
 
 
 def _on_image(version: str) -> str | None:

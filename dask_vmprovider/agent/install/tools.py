@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Mapping, Sequence
 
 from ..steps import Context, Failure
-from . import download
+from . import download, throttling
 from .indexes import uv_toml
 
 NO_ROOM = "Raise filesystem_size, or leave large packages out with package_sync_ignore."
@@ -20,6 +20,13 @@ _NO_ROUTE = re.compile(
     r"|failed to connect|timeout was reached|operation timed out|network is unreachable"
     r"|temporary failure (in name resolution|resolving)|no such host|dial tcp|Client\.Timeout"
 )
+# The last is apt's: its lock on the package lists has no timeout.
+_THROTTLED = re.compile(
+    r"(?i)\b(429|50[0234]) +(too many|internal server|bad gateway|service|gateway)"
+    r"|(status|status code|returned error):? (429|50[0234])\b|toomanyrequests"
+    r"|connection reset by peer|could not get lock /var/"
+)
+_URL = re.compile(r"https?://[^\s)\]`'\"]+")
 _URL_FLAGS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _VALUE_FLAGS = (
     *("-r", "--requirement", "-c", "--constraint", "--only-binary", "--no-binary", "-C"),
@@ -71,6 +78,18 @@ class Tools:
         env: Mapping[str, str] | None = None,
         stdin: str = "",
     ) -> list[str]:
+        """Run a command, and again for some minutes while a server throttles it."""
+        return throttling.retrying(
+            lambda: self.run_once(command, doing, env, stdin), self.context.log
+        )
+
+    def run_once(
+        self,
+        command: Sequence[str],
+        doing: str,
+        env: Mapping[str, str] | None = None,
+        stdin: str = "",
+    ) -> list[str]:
         self.context.log(f"{doing}.")
         try:
             return self.context.run(command, kind="install", doing=doing, env=env, stdin=stdin)
@@ -80,6 +99,12 @@ class Tools:
                 raise Failure(
                     "disk", f"{doing} filled the disk.", NO_ROOM, failure.tail
                 ) from failure
+            if sign := _THROTTLED.search(said):
+                url = _URL.search(said, said.rfind("\n", 0, sign.start()) + 1)
+                indexes = self.spec.get("indexes", {})
+                wait = download.retry_after(url[0], indexes, self.certificates) if url else ""
+                cause = f"{doing} was refused for now ({sign[0]})."
+                raise throttling.Throttled(cause, wait, failure.tail) from failure
             if _NO_ROUTE.search(said):
                 cause = f"{doing} failed, for want of a route to the index."
                 raise Failure("index", cause, download.NO_ROUTE, failure.tail) from failure
@@ -103,8 +128,13 @@ class Tools:
             return str(source["path"])
         if "file" in source:
             source = {**source, "archive": self.context.fetch(source["file"])}
-        indexes = self.spec["indexes"]
-        return str(download.program("uv", source, self.cache, indexes, self.certificates))
+        return str(self._program("uv", source, self.spec["indexes"]))
+
+    def _program(self, name: str, source: Mapping[str, Any], indexes: Mapping[str, Any]) -> Path:
+        return throttling.retrying(
+            lambda: download.program(name, source, self.cache, indexes, self.certificates),
+            self.context.log,
+        )
 
     @cached_property
     def uv_env(self) -> dict[str, str]:
@@ -129,7 +159,7 @@ class Tools:
     def micromamba(self, verb: str, prefix: Path | str, *arguments: str) -> list[str]:
         """The command. It reads no settings of the image's, and takes conda-forge by default."""
         source = self._micromamba_source
-        program = download.program("micromamba", source, self.cache, None, self.certificates)
+        program = self._program("micromamba", source, {})
         settings = f"channels: [{source['channel']!r}]\nremote_connect_timeout_secs: 8\n"
         settings += "remote_max_retries: 2\nremote_backoff_factor: 1\n"
         settings += f"pkgs_dirs: [{str(self.cache / 'conda' / 'pkgs')!r}]\n"
