@@ -6,6 +6,7 @@ import dataclasses
 import re
 from typing import Mapping, Sequence
 
+from . import apt
 from .steps import Context, Failure
 
 _QUOTATION = re.compile(r"(bootstrap\.sh: line \d+: )`.*")
@@ -17,6 +18,7 @@ def run_once(lines: Sequence[str], env: Mapping[str, str], context: Context) -> 
     done = context.home / "bootstrap.done"
     if not lines or done.exists():
         return
+    apt.prepare(context)
     script = context.home / "bootstrap.sh"
     script.touch(0o600)
     # The line's number and not its text, which often holds a password.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import shutil
 import threading
 import time
 from pathlib import Path
@@ -19,6 +20,19 @@ from .steps import Context, Failure, Runtime
 from .workers import Workers, has_crashed
 
 _TROUBLE_PAUSE = 60
+_LONGEST_TMPDIR = 70
+"""Python makes Unix sockets in it, whose paths may have only about a hundred bytes."""
+
+
+def _temporary_folder(folder: Path) -> dict[str, str]:
+    """Empty it, and return the variable that names it. /tmp may be memory that Dask cannot see."""
+    if len(str(folder)) > _LONGEST_TMPDIR:  # only on the user's own computer
+        return {}
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):  # a full disk is reported by the step that it stops
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o1777)
+    return {"TMPDIR": str(folder)}
 
 
 class Node:
@@ -39,6 +53,7 @@ class Node:
         self._env: dict[str, str] = {}
         self._last_trouble: dict[str, float] = {}
         self._troubles = threading.Lock()
+        self._tmpdir = _temporary_folder(home / "tmp")
 
     @property
     def workers(self) -> list[DaskProcess]:
@@ -181,7 +196,7 @@ class Node:
             "dask_config": manifest["dask_config"],
             "local_directory": str(self._home / "spill"),
         }
-        env = {"PYTHONUNBUFFERED": "1", **self._env, **manifest["env_vars"]}
+        env = {"PYTHONUNBUFFERED": "1", **self._tmpdir, **self._env, **manifest["env_vars"]}
         if role == "worker" and spec["gpus"] and not spec["worker_class"].endswith("CUDAWorker"):
             env = {**gpus.visible_to(spec["index"], spec["processes"], spec["gpus"]), **env}
         return DaskProcess(self._runtime, self._home, whole, env, self._log, self._changed)

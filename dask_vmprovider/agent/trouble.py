@@ -22,6 +22,9 @@ _SIGNS = (
 
 def in_line(line: str) -> Failure | None:
     """Trouble that Dask survives, but that the user should hear of."""
+    if re.search(r"No space left on device: .?/tmp/", line) and "/dask-vm/" not in line:
+        remedy = "It may be held in memory. Write to the folder in TMPDIR, which is on disk."
+        return Failure("disk", "/tmp is full.", remedy)
     for sign, kind, cause in _SIGNS:
         if re.search(sign, line):
             return Failure(kind, cause, _MORE_MEMORY if kind == "memory" else MORE_DISK)

@@ -6,6 +6,7 @@ Only this package of the agent imports Dask.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib
 import inspect
 import json
@@ -16,6 +17,7 @@ import time
 from typing import IO, Any, Callable, Mapping
 
 _CLOSING_SECONDS = 8
+_OPEN_FILES = 1 << 20
 
 
 def main() -> None:
@@ -24,6 +26,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     spec = json.loads(requests.readline())
+    _allow_many_open_files()
 
     import dask.config
 
@@ -32,6 +35,17 @@ def main() -> None:
     role = importlib.import_module("." + spec["role"], __name__)
     asyncio.run(_run(role.start, spec, requests, replies))
     os._exit(0)  # a task's thread may never end
+
+
+def _allow_many_open_files() -> None:
+    """A container may start with 1,024, and the scheduler needs two for each idle worker."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit of its own
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def security_of(spec: Mapping[str, Any]) -> Any:
