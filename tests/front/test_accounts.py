@@ -11,6 +11,8 @@ import pytest
 import yaml
 
 from dask_vmprovider import Manager, store
+from dask_vmprovider._support import clock
+from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.errors import ClusterNotFoundError, ConfigurationError, TransientError
 from dask_vmprovider.model import ClusterIdentity
 from tests.clouds import KINDS
@@ -94,7 +96,22 @@ def test_reap_takes_only_what_was_shown(cloud):
     until(lambda: [cluster.id for cluster in manager.list()] == [later.id])
 
 
+@pytest.fixture
+def outlasting(cloud, monkeypatch):
+    """A call that missed its deadline goes on, and must end while the test cloud is there."""
+    calls = []
+
+    def recorded(call):
+        calls.append(future := in_thread(call))
+        return future
+
+    monkeypatch.setattr(clock, "in_thread", recorded)
+    yield
+    until(lambda: all(call.done() for call in calls))
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("outlasting")
 def test_no_call_outwaits_an_api_that_hangs(cloud):
     plant(cloud, "there")
     manager = Manager(cloud.kind, start_timeout=0.1, close_timeout=0.1)
