@@ -55,6 +55,22 @@ def check(shape: Shape) -> None:
         )
 
 
+def check_market(sold: list[Offering], shape: Shape) -> None:
+    """Refuse a few GPUs on demand, where only a machine with many more is sold that way."""
+    if shape.spot_policy != "on-demand" or not shape.gpu_type:
+        return
+    close = [
+        each.machine_type
+        for each in sold
+        if matches(shape.gpu_type, each.gpu_type) and shape.gpus <= each.gpus <= 2 * shape.gpus
+    ]
+    if close and all(map(families.is_spot_only, close)):
+        raise MachineTypeError(
+            f"Machines with {shape.gpus} x {shape.gpu_type} are not sold on demand.",
+            "Pass spot=True, or ask for 8 GPUs.",
+        )
+
+
 def with_default_model(offerings: list[Offering], shape: Shape) -> list[Offering]:
     """With no model named, leave out the T4, which is being retired, if an L4 will do."""
     has_default = not shape.gpu_type and any(

@@ -69,9 +69,11 @@ class Project:
         if shape.arm:
             typical = dataclasses.replace(typical, architecture="aarch64")
         self.images.boot_disk(typical, shape)
+        sold = self.catalog.everything(shape)
+        gpus.check_market(sold, shape)
         found = [
             each
-            for each in self.catalog.everything(shape)
+            for each in sold
             if not objection(self.options, each.machine_type, each.gpus, shape)
             if each.architecture == typical.architecture or "source_image" not in shape.extras
         ]

@@ -47,6 +47,7 @@ def test_a_gpu_vm_gets_its_cards_a_driver_and_no_migration(gce, machine_type, as
         ({"worker_machine_type": "n1-standard-4", "gpu_type": "P100"}, "retired the P100"),
         ({"gpu_type": "nvidia-tesla-p100"}, "retired the P100"),
         ({"worker_machine_type": "n1-standard-4", "gpu_type": "Tesla V100"}, "proprietary"),
+        ({"gpu_type": "H100"}, "1 x H100 are not sold on demand.*spot=True"),
         ({"gpu_type": "P4"}, "proprietary"),
         ({"worker_machine_type": "g4-standard-12"}, "vGPU driver"),
         ({"worker_machine_type": "a3-highgpu-1g"}, "not sold on demand.*spot=True"),
