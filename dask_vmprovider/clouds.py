@@ -107,6 +107,12 @@ def name_of(section: str) -> str:
     return next((cloud.name for cloud in CLOUDS if cloud.section == section), section)
 
 
+def cluster_name(section: str) -> str:
+    """The name of a cloud's cluster class, for a message."""
+    paths = (cloud.cluster_path for cloud in CLOUDS if cloud.section == section)
+    return next(paths, "Cluster").rpartition(":")[2]
+
+
 def one_of(words: Iterable[str]) -> str:
     *others, last = words
     return f"{', '.join(others)} or {last}"

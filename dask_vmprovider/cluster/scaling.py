@@ -186,7 +186,7 @@ class ScalingCluster(SessionCluster):
 
             session.check_running()
             with session.listener.waiting(session.snapshot):
-                waits.for_workers(session.control, count, wanted, seconds)
+                waits.for_workers(session.control, count, wanted, seconds, session.shortfall)
             # scheduler_info hears of the same workers by another route, a moment later.
             patience = time.monotonic() + 5
             while len(self.scheduler_info["workers"]) < wanted and time.monotonic() < patience:

@@ -26,7 +26,7 @@ from dask_vmprovider.controller.snapshot import ControlStatus, Snapshot
 from dask_vmprovider.controller.state import ClusterState, GroupSpec, GroupState
 from dask_vmprovider.controller.term import Term
 from dask_vmprovider.errors import TransientError, VMProviderError
-from dask_vmprovider.model import SCHEDULER, ClusterIdentity, Group, Stage
+from dask_vmprovider.model import SCHEDULER, WORKER, ClusterIdentity, Group, Stage
 from dask_vmprovider.options.cluster import Options
 
 _DELETE_PAUSE = 5.0
@@ -152,9 +152,11 @@ class Controller:
                 state.note(error)
             case events.Refresh(listing=True):
                 self._listings.hurry()
-            case events.Found(specs, expires):
+            case events.Found(specs, expires, most):
                 for spec in specs:
                     state.groups[spec.group.name].spec = spec
+                if most is not None:
+                    state.resize(state.groups[WORKER], min(most, state.groups[WORKER].target))
                 self._expires, self._is_running = expires, True
             case events.Connect(address, is_paused):
                 self._contact.connect(address, is_paused)

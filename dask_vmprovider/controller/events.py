@@ -125,6 +125,8 @@ class Found:
 
     specs: Sequence[GroupSpec]
     expires: float | None
+    most_workers: int | None = None
+    """If the account has room for fewer than were asked for."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dask_vmprovider.controller.events import LaunchDone, LaunchVMs
 from dask_vmprovider.controller.state import ClusterState, GroupState
 from dask_vmprovider.controller.term import Term
 from dask_vmprovider.errors import (
+    AccountHoldError,
     BudgetError,
     CapacityError,
     ConfigurationError,
@@ -24,6 +25,7 @@ from dask_vmprovider.placement import cost, offerings
 
 _AT_ONCE = 4  # GCE allows ten bulk operations in a project
 _RESEND_PAUSE = 2.0
+_HOLD_PAUSE = 10.0
 
 
 class Launches:
@@ -36,7 +38,7 @@ class Launches:
         """Put the claims that have no VM into batches."""
         now = self._state.now
         lifetime = max(1, round(expires - now)) if expires else None
-        for group in self._state.groups.values():
+        for group in self._state.groups.values() if now >= term.held_until else ():
             if group.blocked or not (group.name == SCHEDULER or self._hub_address):
                 continue
             unsent = [claim for claim in group.claims.values() if claim.is_unsent]
@@ -79,7 +81,9 @@ class Launches:
         self._place(group, launch, {vm.name: vm for vm in vms}, was_unanswered)
         if len(vms) >= launch.count:
             term.shortages.recovered(launch.offering)
-            if isinstance(group.obstacle, CapacityError | QuotaError | TransientError):
+            if isinstance(
+                group.obstacle, AccountHoldError | CapacityError | QuotaError | TransientError
+            ):
                 group.obstacle = None
             return
         group.blocked |= event.is_unexpected
@@ -185,16 +189,26 @@ class Launches:
         self, term: Term, group: GroupState, offering: Offering, error: VMProviderError
     ) -> None:
         now, ranked = self._state.now, self._ranked(group)
-        term.shortages.ran_out(offering, now)
+        if isinstance(error, AccountHoldError):
+            term.held_until = now + _HOLD_PAUSE
+            return self._obstruct(group, error)
+        prefix = error.zone_prefix if isinstance(error, QuotaError) else None
+        for each in dict.fromkeys((offering, *ranked)):
+            is_alike = (each.machine_type, each.spot) == (offering.machine_type, offering.spot)
+            # The other zones that share a quota would only refuse too.
+            if each == offering or (
+                is_alike and prefix is not None and each.zone.startswith(prefix)
+            ):
+                term.shortages.ran_out(each, now)
         if isinstance(error, CapacityError | QuotaError):
             if not term.shortages.all_out(ranked, now):
                 self._state.note(type(error)(error.cause, "Trying the next choice."))
-                return
-            if len(ranked) > 1:
+                return None
+            if len(ranked) > 1 and prefix is None:
                 tried = ", ".join(map(str, ranked[:8]))
                 error = type(error)(f"{error.cause} All choices were tried: {tried}.", error.remedy)
         group.blocked |= isinstance(error, ConfigurationError)
-        self._obstruct(group, error)
+        return self._obstruct(group, error)
 
     def _obstruct(self, group: GroupState, error: VMProviderError) -> None:
         group.obstacle = error

@@ -105,11 +105,12 @@ def _is_really_gone(claim: Claim, seen: Observation, now: float) -> bool:
 
 def _gone(claim: Claim, what: str) -> Verdict:
     assert claim.vm
-    if claim.joined is not None or claim.vm.spot:
+    if not claim.vm.remedy and (claim.joined is not None or claim.vm.spot):
         return Verdict(f"it {what}")
     error = errors.BootError(
-        f"The VM {what} before it joined.",
-        "If that happens again, check that the image boots and has cloud-init and Python 3.8+.",
+        f"The VM {what} {'before' if claim.joined is None else 'after'} it joined.",
+        claim.vm.remedy
+        or "If that happens again, check that the image boots and has cloud-init and Python 3.8+.",
         vm=claim.name,
         stage=claim.stage,
     )

@@ -46,6 +46,16 @@ class GroupSpec:
     def price(self, offering: Offering) -> Price:
         return self.prices.get(cost.price_key(offering), Price())
 
+    def beside(self, workers: GroupSpec) -> GroupSpec:
+        """For the scheduler, whose zone becomes everyone's and must sell the workers' machines."""
+        rank: dict[str, int] = {}
+        types = list(dict.fromkeys(offering.machine_type for offering in workers.offerings))
+        for offering in workers.offerings:
+            rank.setdefault(offering.zone, types.index(offering.machine_type))
+        shared = [offering for offering in self.offerings if offering.zone in rank]
+        shared.sort(key=lambda each: rank[each.zone])
+        return replace(self, offerings=shared) if shared else self
+
     @property
     def threads_per_vm(self) -> int:
         """As far as it can be known before a VM has joined."""

@@ -32,6 +32,8 @@ class Term:
     crashed: set[str] = field(default_factory=set)
     """Those that have raised an unexpected exception once."""
     shortages: Shortages = field(default_factory=Shortages)
+    held_until: float = 0.0
+    """The cloud is checking the account, and nothing new is launched before this."""
 
     # Deletions.
     is_deleting: bool = False

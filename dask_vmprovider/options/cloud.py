@@ -214,7 +214,6 @@ class CloudOptions(Options):
     @property
     def default_machine_types(self) -> tuple[str, ...]:
         """What every VM gets if the user names no type. Empty if no option lists types."""
-        for name in self.having("lists_machine_types"):
-            if not name.startswith((f"{SCHEDULER}_", f"{WORKER}_")):
-                return tuple(self.declarations()[name].parsed_default() or ())
+        for name in self.machine_type_options(None):
+            return tuple(self.declarations()[name].parsed_default() or ())
         return ()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.model import WORKER, Group, Shape
+from dask_vmprovider.model import SCHEDULER, WORKER, Group, Shape
 from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.declare import Alias, option
 from dask_vmprovider.options.environment import EnvironmentOptions
@@ -295,6 +295,19 @@ class Options(EnvironmentOptions):
     def shape(self, group: str) -> Shape:
         """The machines of the scheduler, or of the default workers."""
         raise NotImplementedError
+
+    def machine_type_options(self, role: str | None) -> list[str]:
+        """The options that name the machine types of one role alone, or with None of every VM."""
+        roles = {name: name.partition("_")[0] for name in self.having("lists_machine_types")}
+        return [
+            n for n, own in roles.items() if role == (own if own in (SCHEDULER, WORKER) else None)
+        ]
+
+    def has_default_machine(self, role: str) -> bool:
+        """Whether nothing that the user said has chosen this role's machine type."""
+        naming = self.machine_type_options(None) + self.machine_type_options(role)
+        shape = self.shape(role)
+        return bool(shape.machine_types) and not shape.gpus and not any(map(self.is_stated, naming))
 
     def worker_group(self, name: str = WORKER) -> Group:
         return Group(

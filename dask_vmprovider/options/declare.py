@@ -139,12 +139,23 @@ class Declared:
         for origin, source in (*sources.configured(cls.section), ("", arguments)):
             given = cls._read(source, origin)
             values = {k: v for k, v in values.items() if declared[k].narrows not in given} | given
-        return cls(**values)
+        return cls._of(values)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """With no look at Dask's configuration."""
-        return cls(**cls._read(arguments, ""))
+        return cls._of(cls._read(arguments, ""))
+
+    def is_stated(self, name: str) -> bool:
+        """Whether the user gave it, even at its default. A copy takes every option for given."""
+        stated = vars(self).get("_stated")
+        return stated is None or name in stated
+
+    @classmethod
+    def _of(cls, values: Mapping[str, Any]) -> Self:
+        options = cls(**values)
+        object.__setattr__(options, "_stated", frozenset(values))
+        return options
 
     def for_group(self, arguments: Mapping[str, Any]) -> Self:
         """A copy in which a group of workers has some options of its own."""

@@ -23,7 +23,7 @@ from dask_vmprovider.controller.calls import Caller
 from dask_vmprovider.controller.core import Controller, Role
 from dask_vmprovider.controller.loop import ControlLoop
 from dask_vmprovider.controller.snapshot import Snapshot
-from dask_vmprovider.errors import ConfigurationError, RecordError, VMProviderError
+from dask_vmprovider.errors import ConfigurationError, QuotaError, RecordError, VMProviderError
 from dask_vmprovider.model import Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
@@ -57,6 +57,8 @@ class Session:
         """Called from a background thread when the cluster turns out to have ended."""
         self.on_change: Callable[[], None] = lambda: None
         """The same, when it may have been paused or resumed."""
+        self.shortfall: tuple[int, QuotaError] | None = None
+        """How many workers the start made do with, and why, if it was asked for more."""
         self.is_recorded = role is not Role.FOUNDER
         self.creating = threading.RLock()
         """Held while the start creates things, and by teardown."""

@@ -6,12 +6,16 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from dask_vmprovider._support.threads import in_thread
+from dask_vmprovider.abilities import Quotas
 from dask_vmprovider.controller.state import GroupSpec
-from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.errors import ConfigurationError, QuotaError
 from dask_vmprovider.model import SCHEDULER, Group, Offering, Price
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import cost, offerings, picking
 from dask_vmprovider.provider import Provider
+from dask_vmprovider.session import notices
+from dask_vmprovider.session.quotas import Fit, Fitter
 
 
 def spec_for(group: Group, provider: Provider, options: Options) -> GroupSpec:
@@ -24,33 +28,43 @@ def spec_for(group: Group, provider: Provider, options: Options) -> GroupSpec:
     return dataclasses.replace(spec, group=_with_gpus(group, gpus))
 
 
-def first_specs(provider: Provider, options: Options, size: int) -> tuple[GroupSpec, GroupSpec]:
-    """The scheduler's, and that of the ``size`` default workers."""
-    workers = spec_for(options.worker_group(), provider, options)
-    scheduler = spec_for(Group(SCHEDULER, options.shape(SCHEDULER)), provider, options)
-    # The scheduler's zone becomes everyone's, so it must sell the workers' machines too.
-    rank: dict[str, int] = {}
-    types = list(dict.fromkeys(offering.machine_type for offering in workers.offerings))
-    for offering in workers.offerings:
-        rank.setdefault(offering.zone, types.index(offering.machine_type))
-    if shared := [offering for offering in scheduler.offerings if offering.zone in rank]:
-        shared.sort(key=lambda each: rank[each.zone])
-        scheduler = dataclasses.replace(scheduler, offerings=shared)
+def first_groups(provider: Provider, options: Options, size: int) -> Fit:
+    """The scheduler and the default workers, as far as the account has room for ``size``."""
+    allowance = in_thread(provider.allowance) if isinstance(provider, Quotas) else None
+    fit = _as_asked(provider, options, size)
+    if allowance and isinstance(provider, Quotas):
+        fitter = Fitter(
+            provider, allowance.result(), options, lambda g: spec_for(g, provider, options)
+        )
+        fit = fitter.fit(fit.scheduler, fit.workers, size)
     if options.max_hourly_cost:
-        hourly = _plan_of([(scheduler, 1), (workers, size)]).hourly
+        hourly = _plan_of([(fit.scheduler, 1), (fit.workers, fit.size)]).hourly
         if hourly and hourly > options.max_hourly_cost + 1e-9:
             raise ConfigurationError(
-                f"The scheduler and {size} workers cost {cost.dollars(hourly)} an hour, "
+                f"The scheduler and {fit.size} workers cost {cost.dollars(hourly)} an hour, "
                 f"and max_hourly_cost is {options.max_hourly_cost:g}.",
                 "Ask for fewer or smaller machines, or raise the cap.",
             )
-    return scheduler, workers
+    return fit
 
 
 def plan(options: Options, provider: Provider) -> Plan:
-    specs = first_specs(provider, options, options.n_workers)
+    try:
+        fit = first_groups(provider, options, options.n_workers)
+    except QuotaError as error:  # the price is still worth knowing
+        note = f"This cluster cannot start. {error}"
+        fit = dataclasses.replace(_as_asked(provider, options, options.n_workers), note=note)
+    if fit.note:
+        notices.warn(fit.note)
+    specs = fit.scheduler, fit.workers
     scheduler, workers = (s if s.prices else with_prices(s, provider, options) for s in specs)
-    return _plan_of([(scheduler, 1), (workers, options.n_workers)])
+    return _plan_of([(scheduler, 1), (workers, fit.size)])
+
+
+def _as_asked(provider: Provider, options: Options, size: int) -> Fit:
+    workers = spec_for(options.worker_group(), provider, options)
+    scheduler = spec_for(Group(SCHEDULER, options.shape(SCHEDULER)), provider, options)
+    return Fit(scheduler.beside(workers), workers, size)
 
 
 def with_prices(spec: GroupSpec, provider: Provider, options: Options) -> GroupSpec:

@@ -16,6 +16,7 @@ from dask_vmprovider.controller import plan
 from dask_vmprovider.controller.listings import address_of
 from dask_vmprovider.controller.snapshot import ClaimStatus
 from dask_vmprovider.errors import (
+    AccountHoldError,
     BootError,
     BootTimeoutError,
     OutOfDiskError,
@@ -46,6 +47,9 @@ class Handshake:
         """The scheduler's VM, once it has an address."""
         while not ((vm := self._claim.vm) and address_of(vm, self._options)):
             obstacle = self._session.snapshot().groups[SCHEDULER].obstacle
+            if isinstance(obstacle, AccountHoldError):
+                self._await_account(obstacle)
+                continue
             if obstacle and (not isinstance(obstacle, TransientError) or self._is_late):
                 raise obstacle
             if self._is_late:
@@ -108,11 +112,20 @@ class Handshake:
                 raise self._unreachable(hub.host, port, error, ()) from error
         return dict(self._claim.report["ready"])
 
+    def _await_account(self, hold: AccountHoldError) -> None:
+        """No VM is billed meanwhile, so it has the whole of ``start_timeout``."""
+        self._session.listener.say(f"{hold.summary} The launch is tried again until then.")
+        seconds = self._options.start_timeout - (time.time() - self._began)
+        if not self._control.wait_for(
+            lambda now: not isinstance(now.groups[SCHEDULER].obstacle, AccountHoldError), seconds
+        ):
+            raise hold
+
     def _pause(self, seconds: float) -> None:
         self._session.sleep(seconds)
         # The scheduler may take minutes yet, and the start would fail then for this very reason.
         if self._options.workers_to_await:
-            waits.raise_if_hopeless(self._session.snapshot())
+            waits.raise_if_hopeless(self._session.snapshot(), time.time())
 
     @property
     def _claim(self) -> ClaimStatus:

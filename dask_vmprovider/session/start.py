@@ -16,7 +16,7 @@ from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller import events
 from dask_vmprovider.controller.core import Role
 from dask_vmprovider.controller.state import GroupSpec
-from dask_vmprovider.errors import LeakError, VMProviderError
+from dask_vmprovider.errors import LeakError, QuotaError, VMProviderError
 from dask_vmprovider.model import VM, WORKER, ClusterIdentity, Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import offerings
@@ -79,14 +79,21 @@ def _start(session: Session) -> None:
     site = deadline.call(provider.site)
     _refuse_name_in_use(session, deadline)
     size = session.snapshot().groups[WORKER].target
-    specs = deadline.call(groups.first_specs, provider, options, size)
+    fit = deadline.call(groups.first_groups, provider, options, size)
+    specs = fit.scheduler, fit.workers
+    if fit.note:
+        notices.warn(fit.note)
+    if fit.size < size:
+        session.shortfall = fit.size, QuotaError(fit.note)
     forwarder = deadline.call(Forwarder, provider) if options.forward_credentials else None
     for line in notices.opening(session.record.cluster.name, options, site):
         session.listener.say(line)
     with session.listener.waiting(session.snapshot):
         payload = _prepare(session, site, [o for spec in specs for o in spec.offerings], deadline)
         control.caller.prepared |= {spec.group.name for spec in specs}
-        control.send(events.Found(specs, session.record.expires))
+        control.send(
+            events.Found(specs, session.record.expires, fit.size if fit.size < size else None)
+        )
         control.start(session.follow)
         in_thread(reaper.reap_own, provider, options.section, dict(site.location))
         handshake = Handshake(session, site)

@@ -17,6 +17,8 @@ from dask_vmprovider.errors import (
     WaitTimeoutError,
 )
 
+_QUOTA_LAG = 120.0
+
 
 def joined_vms(now: Snapshot) -> int:
     return sum(len(group.working) for group in now.worker_groups)
@@ -29,16 +31,29 @@ def joined_workers(now: Snapshot) -> int:
 
 
 def for_workers(
-    control: ControlLoop, count: Callable[[Snapshot], int], wanted: int, timeout: float
+    control: ControlLoop,
+    count: Callable[[Snapshot], int],
+    wanted: int,
+    timeout: float,
+    shortfall: tuple[int, QuotaError] | None = None,
 ) -> None:
-    """Raise as soon as ``wanted`` cannot be reached, or after ``timeout``."""
+    """Raise as soon as ``wanted`` cannot be reached, or after ``timeout``.
+
+    ``shortfall`` is the size to which the start was cut, and why.
+    """
 
     def has_enough(now: Snapshot) -> bool:
         control.raise_refusal()
         if count(now) >= wanted:
             return True
         if not now.status.open_commands:  # one of them may remove the obstacle
-            raise_if_hopeless(now)
+            raise_if_hopeless(now, control.clock.now().wall)
+            groups = now.worker_groups
+            is_as_started = shortfall and [(g.target, g.policy) for g in groups] == [
+                (shortfall[0], None)
+            ]
+            if shortfall and is_as_started and not _short_groups(now):
+                raise copy.copy(shortfall[1])
         return False
 
     if not control.wait_for(has_enough, timeout):
@@ -46,10 +61,10 @@ def for_workers(
         raise _timed_out(_short_groups(now), count(now), wanted, timeout)
 
 
-def raise_if_hopeless(now: Snapshot) -> None:
+def raise_if_hopeless(now: Snapshot, time: float) -> None:
     """Raise the obstacle if workers are missing and none of them can come."""
     short = _short_groups(now)
-    if short and all(map(_is_hopeless, short)):
+    if short and all(_is_hopeless(group, _frees_quota(now, time)) for group in short):
         assert short[0].obstacle
         raise copy.copy(short[0].obstacle) from short[0].obstacle.__cause__
 
@@ -58,14 +73,18 @@ def _short_groups(now: Snapshot) -> list[GroupStatus]:
     return [group for group in now.worker_groups if len(group.working) < group.target]
 
 
-def _is_hopeless(group: GroupStatus) -> bool:
+def _frees_quota(now: Snapshot, time: float) -> bool:
+    """Whether a VM of ours is going, or went so lately that the cloud may still count it."""
+    has_just_gone = any(each.end and time - each.end < _QUOTA_LAG for each in now.billing)
+    return has_just_gone or bool(now.deletions) or any(c.leaving for c in now.claims.values())
+
+
+def _is_hopeless(group: GroupStatus, frees_quota: bool) -> bool:
     on_their_way = any(not claim.is_unsent and not claim.is_working for claim in group.wanted)
     if group.blocked:
         return not (on_their_way and group.working)
-    # Quota comes back as VMs are deleted, but not if the group has none to begin with.
-    has_vms = any(claim.vm for claim in group.claims)
     if isinstance(group.obstacle, QuotaError):
-        return not has_vms and not on_their_way
+        return not (on_their_way or frees_quota)
     return isinstance(group.obstacle, CredentialsError | BudgetError) and not on_their_way
 
 
