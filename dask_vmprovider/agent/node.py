@@ -93,7 +93,7 @@ class Node:
         return self._spawn(manifest, "job", {**job, "scheduler": manifest["scheduler_address"]})
 
     def await_controller(self, seconds: float) -> None:
-        """Give a detached cluster's fleet the time to delete the VMs."""
+        """Give a detached cluster's controller the time to delete the VMs."""
         deadline = time.monotonic() + seconds
         while self._controller and self._controller.status is None and time.monotonic() < deadline:
             time.sleep(0.2)
@@ -129,7 +129,7 @@ class Node:
         self._link.tell(stage="starting")
 
     def _keep_controller(self, manifest: Manifest) -> bool:
-        """Run a detached cluster's fleet, again if it crashes. False until it has first started."""
+        """Run a detached cluster's controller, again if it crashes. False until it first starts."""
         spec, process = manifest.get("controller"), self._controller
         if not spec or self._link.orders["ended"]:
             return True

@@ -104,12 +104,15 @@ def command(**traits: Any) -> Callable[[Callable[..., None]], click.Command]:
     return click.command(cls=Command, **traits)
 
 
-def confirm(question: str, yes: bool) -> None:
+def agrees(question: str, yes: bool) -> bool:
     try:
-        agreed = yes or click.confirm(question, err=True)
+        return yes or click.confirm(question, err=True)
     except click.Abort:
-        agreed = False
-    if not agreed:
+        return False
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not agrees(question, yes):
         raise errors.VMProviderError("Nothing was deleted.", "--yes answers for a script.")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import json
 import os
 import sys
 from pathlib import Path
@@ -13,9 +15,11 @@ import yaml
 from dask_vmprovider._support.files import read_text
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.cli import output
-from dask_vmprovider.cli.command import Invocation, command, json_flag
-from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.cli.command import Invocation, agrees, command, json_flag, yes_flag
+from dask_vmprovider.errors import ConfigurationError, VMProviderError
 from dask_vmprovider.options.sources import NAMESPACE
+
+_REPORT = Path("dask-vm-doctor.json")
 
 
 @command(creates=True)
@@ -24,9 +28,19 @@ from dask_vmprovider.options.sources import NAMESPACE
     default=None,
     help="Whether to save the settings as Dask YAML if all is well. A terminal is asked.",
 )
+@click.option("--live", is_flag=True, help="Try a real cluster in place of the checks.")
+@yes_flag
 @json_flag
-def doctor(call: Invocation, write: bool | None, as_json: bool) -> None:
-    """Check that a cluster could start, and say what to fix."""
+def doctor(call: Invocation, write: bool | None, live: bool, yes: bool, as_json: bool) -> None:
+    """Check that a cluster could start, and say what to fix.
+
+    --live says what it will cost (under 0.10 USD) and asks. It then starts the smallest cluster,
+    runs a task, replaces a worker and closes, and writes dask-vm-doctor.json for a bug report.
+    """
+    if (yes and not live) or (write and live):
+        raise click.UsageError("--yes goes with --live, and --write without it.")
+    if live:
+        return _try_live(call, yes, as_json)
     findings = call.manager.diagnose()
     if as_json:
         output.as_json(findings)
@@ -39,6 +53,31 @@ def doctor(call: Invocation, write: bool | None, as_json: bool) -> None:
         _offer(call.cloud.section, settings, write, may_ask=not as_json and sys.stdin.isatty())
     elif write:
         output.say("There is no setting to save.")
+    return None
+
+
+def _try_live(call: Invocation, yes: bool, as_json: bool) -> None:
+    def confirm(quote: str) -> bool:
+        output.say(quote)
+        return agrees("Start it?", yes)
+
+    if not os.access(_REPORT if _REPORT.exists() else _REPORT.parent, os.W_OK):
+        raise ConfigurationError(f"{_REPORT} cannot be written here.", "Run it in another folder.")
+    test = call.manager.smoke_test(confirm=confirm)
+    if test is None:
+        raise VMProviderError("Nothing was started.", "--yes answers for a script.")
+    _REPORT.write_text(json.dumps(dataclasses.asdict(test), indent=2) + "\n", encoding="utf-8")
+    if as_json:
+        output.as_json(test)
+    else:
+        rows = (("FAILED" if s.error else "ok", s.name, f"{s.seconds:g} s") for s in test.steps)
+        output.table((), rows)
+        for step in test.steps:
+            if step.error:
+                output.show(f"\n{step.name}: {step.error}")
+    output.say(f"This is saved in {_REPORT}, with no secret, account number or address.")
+    if not test.passed:
+        sys.exit(1)
 
 
 def _show(findings: list[Finding]) -> None:

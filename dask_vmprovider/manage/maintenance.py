@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask_vmprovider import store
 from dask_vmprovider.abilities import Finding, Helpdesk
-from dask_vmprovider.errors import ConfigurationError, TransientError
+from dask_vmprovider.errors import ConfigurationError, TransientError, VMProviderError
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
+from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import groups, reaper, teardown
 
 
@@ -21,9 +23,21 @@ def diagnose(account: Account) -> list[Finding]:
     if not isinstance(provider, Helpdesk):
         return [Finding("cloud", True, "A local cluster needs no account."), _records()]
     try:
-        return [*account.deadline().call(provider.diagnose), _records()]
+        findings = account.deadline().call(provider.diagnose)
+        return [*(_unless_it_fits(each, account, provider) for each in findings), _records()]
     except TransientError as error:
         return [Finding("cloud", False, error.cause, error.remedy), _records()]
+
+
+def _unless_it_fits(finding: Finding, account: Account, provider: Provider) -> Finding:
+    """A quota is no obstacle if the defaults give way to it and every worker fits."""
+    if finding.check == "quota" and not finding.passed:
+        size = max(account.options.n_workers, 1)
+        with contextlib.suppress(VMProviderError):
+            fit = account.deadline().call(groups.first_groups, provider, account.options, size)
+            if fit.note and fit.size == size:
+                return Finding(finding.check, True, fit.note)
+    return finding
 
 
 def plan(account: Account, options: Mapping[str, Any]) -> groups.Plan:

@@ -20,7 +20,15 @@ from typing import (
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import Finding
-from dask_vmprovider.manage import access, logs, maintenance, operations, queries, scripts
+from dask_vmprovider.manage import (
+    access,
+    logs,
+    maintenance,
+    operations,
+    queries,
+    scripts,
+    smoke_test,
+)
 from dask_vmprovider.manage.access import Tunnel
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.logs import LogStream
@@ -30,6 +38,7 @@ from dask_vmprovider.manage.views import (
     Node,
     Page,
     Preempted,
+    SmokeTest,
     StartedScript,
     Summary,
     Utilization,
@@ -737,6 +746,24 @@ class Manager(Generic[_IsAsync]):
             of records. One that has not passed has its ``fix``.
         """
         return self._call(maintenance.diagnose)
+
+    @_sync_or_async
+    def smoke_test(self, *, confirm: Callable[[str], bool] | None = None) -> SmokeTest | None:
+        """Start the smallest cluster, run a task, replace a worker, close, and look for leftovers.
+
+        It costs under 0.10 USD, and is refused if the manager's options would make it dearer.
+
+        Parameters
+        ----------
+        confirm
+            Is told what would run and what that costs, before anything starts. False stops it.
+
+        Returns
+        -------
+        SmokeTest or None
+            Each step's time and error, or None if it was not confirmed.
+        """
+        return self._call(smoke_test.run, confirm)
 
     @_sync_or_async
     def reap(

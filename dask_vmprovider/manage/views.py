@@ -175,3 +175,26 @@ class StartedScript:
     """What that stay costs, in USD. It is looked up only if there is no ``output``."""
     note: str = ""
     """Why the price could not be looked up."""
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    seconds: float
+    error: str | None
+
+
+@dataclass(frozen=True)
+class SmokeTest:
+    """It holds no secret, account number or address, and so is fit for a bug report."""
+
+    cloud: str
+    versions: dict[str, str]
+    machines: list[str]
+    most_cost: float | None
+    """In USD, had its VMs run for as long as they could."""
+    steps: list[Step]
+
+    @property
+    def passed(self) -> bool:
+        return all(step.error is None for step in self.steps)

@@ -86,7 +86,7 @@ def test_the_client_sleeps_for_less_than_the_timeout(cloud):
         held = client.scatter(41)
         print("up")
         input()
-        time.sleep(2)  # for the fleet to draw any wrong conclusion
+        time.sleep(2)  # for the controller to draw any wrong conclusion
         print(client.submit(lambda x: x + 1, held).result(), cluster.errors)
     """
     with script(cloud, body) as client:

@@ -72,6 +72,10 @@ def test_the_firewall_may_not_be_created(cloud, refused):
 @no_guests
 def test_no_quota(cloud, refused):
     cloud.cpu_quota = 1
+    refused(errors.QuotaError, r"CPU.* is 1, with 0 in use")
+    assert cloud.count("launch") == 0
+
+    cloud.inject(f"denied:{pick(cloud, ec2='GetServiceQuota', gce='batch.projects.get')}")
     refused(errors.QuotaError, pick(cloud, ec2="vCPUs.*limit of 1", gce="'CPUS'.*Limit: 1"))
 
 

@@ -16,14 +16,16 @@ CALLS = {
     "ec2": {
         "start": "DescribeVpcs DescribeSubnets DescribeRouteTables DescribeInstanceTypes "
         "DescribeInstanceTypeOfferings DescribeImages DescribeSecurityGroups CreateSecurityGroup "
-        "AuthorizeSecurityGroupIngress RunInstances DescribeInstances",
+        "AuthorizeSecurityGroupIngress RunInstances DescribeInstances "
+        "GetServiceQuota GetAccountPlanState",
         "up": "RunInstances",
         "down": "TerminateInstances",
         "close": "TerminateInstances DescribeInstances DescribeSpotInstanceRequests "
         "DescribeVolumes DescribeSecurityGroups DeleteSecurityGroup",
     },
     "gce": {
-        "start": "regions.get batch.machineTypes.get images.getFromFamily networks.get "
+        "start": "batch.projects.get regions.get batch.machineTypes.get images.getFromFamily "
+        "networks.get "
         "firewalls.list firewalls.insert firewalls.insert firewalls.insert globalOperations.wait "
         "instances.bulkInsert zoneOperations.wait instances.list instances.aggregatedList",
         "up": "instances.bulkInsert zoneOperations.wait instances.list",
@@ -119,6 +121,6 @@ def test_a_fault_at_each_call(start_cloud, launch, kind, phase, operation, nth, 
     assert len(met) > nth, "the call was never made"
     assert all(each.fired for each in life.cloud.faults)
     # A refusal that comes once must not make close() fail, and a failed start cleans up by itself.
-    if life.cluster and fault == "interrupt":
+    if life.cluster and fault == "interrupt" and phase != "close":
         life.cluster.close()
     life.check_what_is_left()

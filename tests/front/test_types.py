@@ -43,6 +43,7 @@ RESULTS = {
     "adopt('a', 'secret')": "Summary",
     "plan(n_workers=2)": "Plan",
     "diagnose()": "list[Finding]",
+    "smoke_test()": "SmokeTest | None",
     "reap(dry_run=True)": "list[VM | Resource]",
     "site()": "Site",
 }
@@ -56,7 +57,7 @@ from dask_vmprovider import Manager
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.manage import LogStream, Tunnel
 from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Preempted, StartedScript
-from dask_vmprovider.manage.views import Summary, Utilization
+from dask_vmprovider.manage.views import SmokeTest, Summary, Utilization
 from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.provider import Site
 from dask_vmprovider.session.groups import Plan
