@@ -5,13 +5,13 @@ The leader applies a command wholly or not at all, so each refuses before it cha
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from dask_vmprovider.controller.demand import Policy
 from dask_vmprovider.controller.state import ClusterState, GroupSpec, GroupState
 from dask_vmprovider.errors import ConfigurationError, TransientError
-from dask_vmprovider.model import SCHEDULER, Price, SpotPolicy, Stage
+from dask_vmprovider.model import SCHEDULER, Offering, Price, SpotPolicy, Stage
 from dask_vmprovider.options import values
 from dask_vmprovider.options.declare import checked, nearest
 
@@ -117,14 +117,9 @@ class Pause:
         if state.paused:
             return
         placed = [claim for claim in state.claims() if not claim.is_unsent]
-        for offering in (claim.offering for claim in placed):
-            if offering and (offering.spot or offering.hosts > 1):
-                raise ConfigurationError(
-                    f"A {offering} cannot be stopped and started again.",
-                    "Scale its group to zero first, or close the cluster.",
-                )
+        refuse_unpausable(claim.offering for claim in placed)
         if state.deletions or not all(claim.is_working for claim in placed):
-            raise TransientError("VMs are on their way in or out.", "Try again once they are done.")
+            raise not_at_rest()
         state.paused = True
         for claim in placed:
             state.advance(claim, Stage.PAUSED)
@@ -156,6 +151,19 @@ def apply(command: Command, state: ClusterState) -> None:
 
 def paused() -> ConfigurationError:
     return ConfigurationError("The cluster is paused.", "Call resume() first.")
+
+
+def not_at_rest() -> TransientError:
+    return TransientError("VMs are on their way in or out.", "Try again once they are done.")
+
+
+def refuse_unpausable(offerings: Iterable[Offering | None]) -> None:
+    for offering in offerings:
+        if offering and (offering.spot or offering.hosts > 1):
+            raise ConfigurationError(
+                f"A {offering} cannot be stopped and started again.",
+                "Scale its group to zero first, or close the cluster.",
+            )
 
 
 def group_exists(name: str) -> ConfigurationError:

@@ -223,7 +223,8 @@ class GCPProvider:
         if self.options.instance_template:  # what looks like a default may be the template's
             return Allowance(found)
         family = "n2" if self.options.on_host_maintenance == "TERMINATE" else "e2"
-        return Allowance(found, smaller_types=(f"{family}-standard-2",), smaller_disks=(30,))
+        disks = () if self.options.source_image else (30,)  # another image may be larger
+        return Allowance(found, smaller_types=(f"{family}-standard-2",), smaller_disks=disks)
 
     def quota_use(self, offering: Offering, shape: Shape) -> Mapping[str, float]:
         return self._project.quota_use(offering, shape)

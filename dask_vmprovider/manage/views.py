@@ -179,6 +179,8 @@ class StartedScript:
 
 @dataclass(frozen=True)
 class Step:
+    """One step of a ``SmokeTest``."""
+
     name: str
     seconds: float
     error: str | None
@@ -197,4 +199,5 @@ class SmokeTest:
 
     @property
     def passed(self) -> bool:
+        """Whether no step has an error."""
         return all(step.error is None for step in self.steps)

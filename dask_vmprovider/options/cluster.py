@@ -144,7 +144,8 @@ class Options(EnvironmentOptions):
     start_timeout: float = option(
         "20 minutes",
         parse.duration,
-        "How long the start and `wait_for_workers` wait in all.",
+        """How long the start and `wait_for_workers` wait in all, and how long other calls wait for
+        a cloud that does not answer.""",
         overridable=True,
     )
     drain_timeout: float = option(

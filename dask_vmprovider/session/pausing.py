@@ -73,17 +73,18 @@ def resume(session: Session) -> None:
 
 
 def _order_pause(session: Session) -> None:
+    # The leader checks the same, but for a leader of protocol version 1.
     def is_at_rest(now: Snapshot) -> bool:
-        return not now.deletions and all(c.is_unsent or c.is_working for c in now.claims.values())
+        commands.refuse_unpausable(claim.offering for claim in now.claims.values())
+        is_still = all(claim.is_unsent or claim.is_working for claim in now.claims.values())
+        return now.status.paused or (is_still and not now.deletions)
 
     deadline = Deadline(session.options.boot_timeout, session.control.clock)
-    while True:
-        try:
+    while session.control.wait_for(is_at_rest, deadline.left) and not deadline.has_passed:
+        with contextlib.suppress(TransientError):
             return session.control.execute(commands.Pause())
-        except TransientError:
-            if not session.control.wait_for(is_at_rest, deadline.left) or deadline.has_passed:
-                raise
-            session.sleep(0.2)
+        session.sleep(0.2)
+    raise commands.not_at_rest()
 
 
 class _Power:

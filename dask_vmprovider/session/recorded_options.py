@@ -18,6 +18,7 @@ from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import Options
 
 _PREFIX = "dask-vm-secret:"
+_LARGEST_RECORD = 1 << 24
 
 
 def export(record: store.Record) -> str:
@@ -33,7 +34,8 @@ def export(record: store.Record) -> str:
 def adopt(exported: str) -> store.Record:
     """Save an exported record on this computer."""
     try:
-        text = zlib.decompress(base64.urlsafe_b64decode(exported.strip().removeprefix(_PREFIX)))
+        packed = base64.urlsafe_b64decode(exported.strip().removeprefix(_PREFIX))
+        text = zlib.decompressobj().decompress(packed, _LARGEST_RECORD)
     except (binascii.Error, zlib.error, ValueError):
         text = b""
     record = store.loads(text, "The exported record")
