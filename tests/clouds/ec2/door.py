@@ -81,7 +81,8 @@ class Door:
             caller = self.cloud.identities.authenticate(request, "s3")
             needs = [] if public else [Need("s3:GetObject" if reads else "s3:PutObject")]
             self._authorize(caller, needs, "s3")
-        return self._forward("s3", request, {"Authorization": "test", **request.headers})
+        headers = {name.title(): value for name, value in request.headers.items()}
+        return self._forward("s3", request, {"Authorization": "test", **headers})
 
     def _forward(self, service, request, headers):
         return passthrough.forward(
