@@ -86,15 +86,17 @@ def test_slices_in_a_zone_that_is_down_are_not_taken_for_gone(gce):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("zone", [FAR])
-def test_named_clusters_start_attach_close_and_are_deleted_beside_an_outage(start_cloud, zone):
+def test_named_clusters_start_attach_close_and_are_deleted_beside_an_outage(
+    start_cloud, launch, zone
+):
     cloud = start_cloud("gce")
     cloud.dead_zones = {zone}
-    with GCPCluster(name="first", n_workers=0):
+    with launch(cloud, name="first", n_workers=0):
         with pytest.raises(errors.ClusterExistsError):
-            GCPCluster(name="first", n_workers=0)
+            launch(cloud, name="first", n_workers=0)
         with GCPCluster.from_name("first") as attached:
             assert attached.name == "first"
     eventually(lambda: cloud.vms == [])
-    with GCPCluster(name="second", n_workers=0):
+    with launch(cloud, name="second", n_workers=0):
         assert Manager("gcp").delete("second").state == "ended"
         eventually(lambda: cloud.vms == [])
