@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
 import string
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from dask_vmprovider.transport.tls import Keys
 HOME = "/var/lib/dask-vm"
 UNITS = "/etc/systemd/system"
 _TIMER_DELAY = 60  # the agent goes first, since it can say why
+_FALLBACK = "dask-vm-fallback.service"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -74,14 +76,29 @@ class Boot:
             timer = string.Template(template("dask-vm-lifetime.timer"))
             seconds = math.ceil(lifetime) + _TIMER_DELAY
             units["dask-vm-lifetime.timer"] = timer.substitute(seconds=seconds)
+        start = ["systemctl", "enable", "--now", "--no-block", *units]
         config: dict[str, Any] = {
+            "bootcmd": _start_later(start),
             "write_files": [
                 *(_file(path, content, "0600") for path, content in files.items()),
                 *(_file(f"{UNITS}/{name}", content, "0644") for name, content in units.items()),
             ],
-            "runcmd": [["systemctl", "enable", "--now", "--no-block", *units]],
+            "runcmd": [start],
         }
         return "#cloud-config\n" + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=1000)
+
+
+def _start_later(start: list[str]) -> list[list[str]]:
+    """runcmd waits for the rest of the boot, which can hang, and nothing would then end the VM.
+
+    These run at every boot, before the files are written and before apt has its mirror. So the
+    start is only queued, and changes nothing if runcmd came first. systemd-run would block here.
+    """
+    unit = string.Template(template(_FALLBACK)).substitute(start=shlex.join(start))
+    return [
+        ["sh", "-c", f'printf %s "$0" > /run/systemd/system/{_FALLBACK}', unit],
+        ["systemctl", "start", "--no-block", _FALLBACK],
+    ]
 
 
 def _file(path: str, content: str, permissions: str) -> dict[str, str]:
