@@ -28,6 +28,8 @@ class SystemHost:
         # These download, so they come before the way out is closed.
         self.disk = image.folder() / image.DISK
         """What guests boot from."""
+        self.units = {}
+        """More systemd units for guests to start as they boot: texts by name."""
         wheels = index.wheelhouse()
         qemu.accelerator()  # It takes seconds, which a boot would spend holding the cloud's lock.
         self._numbers = itertools.count(2)
@@ -57,11 +59,11 @@ class SystemHost:
     def boot(self, cloud, machine, fault):
         return SystemGuest(self, cloud, machine, fault)
 
-    def bake(self, user_data, folder, timeout):
+    def bake(self, user_data, folder, timeout, units=None):
         """Boot a machine of no cloud until it powers off, and return it for its disk."""
         vm = qemu.VirtualMachine(folder, self.disk, "baker", self.allocate()[0], user_data)
         exits = queue.SimpleQueue()
-        vm.power_on({}, exits.put)
+        vm.power_on({}, units or {}, exits.put)
         try:
             complaint = exits.get(timeout=timeout)
         except queue.Empty:
@@ -129,7 +131,7 @@ class SystemGuest:
         folder = host.folder / address
         folder.mkdir()
         self._vm = qemu.VirtualMachine(folder, host.disk, machine.id, address, machine.user_data)
-        self._vm.power_on(environ, exited)
+        self._vm.power_on(environ, host.units, exited)
 
     def console(self):
         return self._vm.console() if self._vm else ""

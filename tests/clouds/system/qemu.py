@@ -1,5 +1,6 @@
 """A QEMU virtual machine that cloud-init configures from a seed disk."""
 
+import base64
 import functools
 import json
 import queue
@@ -31,12 +32,18 @@ class VirtualMachine:
         _write_seed(folder, hostname, address, self._mac, user_data)
         network.add_tap(self._tap)
 
-    def power_on(self, environ, on_exit):
-        """Boot with ``environ`` in every unit. ``on_exit`` gets QEMU's complaint, if it failed."""
+    def power_on(self, environ, units, on_exit):
+        """Boot with ``environ`` in every unit, and start ``units``, which are texts by name.
+
+        ``on_exit`` gets QEMU's complaint, if it failed.
+        """
         settings = [f"systemd.setenv={name}={value}" for name, value in environ.items()]
+        for name, text in units.items():
+            unit = f"systemd.extra-unit.{name}:{base64.b64encode(text.encode()).decode()}"
+            settings += [f"systemd.set_credential_binary={unit}", f"systemd.wants={name}"]
         command = [
             # However the tests end, the guest ends with them.
-            *("setpriv", "--pdeathsig", "KILL", "nice"),
+            *("setpriv", "--pdeathsig", "KILL"),
             *_command(accelerator(), [*_KERNEL_OPTIONS, *settings]),
             *("-initrd", image.folder() / image.INITRD),
             *("-serial", "file:console.log"),

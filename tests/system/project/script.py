@@ -41,7 +41,13 @@ def getenv(name):
 
 
 def shell(script):
-    subprocess.run(["sh", "-ec", script], check=True)
+    return subprocess.check_output(["sh", "-ec", script], text=True)
+
+
+def open_files():
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def main(cluster_class, options, tasks, last_words):
