@@ -47,7 +47,8 @@ class TaskCredentials:
 class Provider(Protocol):
     """One cloud, built from its options with no network call.
 
-    Methods block, are thread-safe and start no thread, so they also work at interpreter exit.
+    Methods block and are thread-safe. Those that teardown uses start no thread, so that they
+    also work at interpreter exit.
     They retry passing faults for a short while (``retry.retrying``), and raise only errors of
     ``dask_vmprovider.errors``. Every method works without an earlier ``prepare``, but ``launch``.
     """

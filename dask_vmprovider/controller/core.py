@@ -6,6 +6,7 @@ cloud starts only just after the hub has confirmed the lease and taken the inten
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
@@ -308,6 +309,8 @@ class Controller:
         state, options, contact = self._state, self._options, self._contact
         if claim.launch or not claim.vm:
             return
+        if claim.joined is None and claim.report.get("stage") == Stage.JOINED:
+            claim = dataclasses.replace(claim, joined=now.wall)  # the leader has yet to write that
         verdict = plan.judge(claim, seen, now.wall, now.wall, options.boot_timeout)
         ready, reads = self._postmortems.complete([(claim, verdict)] if verdict else [], now)
         yield from reads

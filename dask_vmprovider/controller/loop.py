@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from dask_vmprovider._support.clock import SYSTEM_CLOCK, Clock
 from dask_vmprovider._support.deadline import Deadline
-from dask_vmprovider.controller import events
+from dask_vmprovider.controller import commands, events
 from dask_vmprovider.controller.calls import Caller
 from dask_vmprovider.controller.commands import Command
 from dask_vmprovider.controller.core import Controller
@@ -158,11 +158,13 @@ class ControlLoop:
         """Wait until the hub holds all that this process has asked for and decided."""
         sent = self.status().polls_sent
         self.send(events.Refresh())
-        self.expect(
-            lambda now: not now.status.open_commands and now.status.last_answered > sent,
-            COMMAND_SECONDS,
-            "the cluster's controller",
-        )
+
+        def is_flushed(now: Snapshot) -> bool:
+            if now.status.paused and not now.status.hub_address:
+                raise commands.paused()
+            return not now.status.open_commands and now.status.last_answered > sent
+
+        self.expect(is_flushed, COMMAND_SECONDS, "the cluster's controller")
 
     # Ending.
 

@@ -40,16 +40,20 @@ def detach(session: Session, for_good: bool = True) -> None:
     """Let go once nothing is half done. ``for_good`` lets it outlive ``no_client_timeout``."""
     control = session.control
     try:
-        if control.ended:
-            return
-        if session.phase.is_up and not control.status().paused:
+        if session.phase.is_up and not (control.ended or control.status().paused):
             if for_good:
                 session.lift_client_timeout()
-            control.flush()
-            await_settled(session)
+            if control.status().leads or control.status().open_commands:
+                control.flush()
+                await_settled(session)
+    except VMProviderError:
+        if not (control.ended or control.status().paused):  # or there is nothing to hand over
+            raise
     finally:
+        was_over = control.ended
         abandon(session)
-    session.save_history()
+    if not was_over:
+        session.save_history()
 
 
 def await_settled(session: Session) -> None:

@@ -157,3 +157,9 @@ def test_resume_works_at_once_in_a_process_that_slept_through_the_pause():
     steps = [UP, ("attach",), UP, ("sleep", FIRST, 60), ("pause", 0), ("wait", 60.1)]
     world = play([*steps, ("resume", FIRST), ("wait", 60)], n_workers=1)
     assert names(world) == ["worker-0"]
+
+
+def test_a_process_lets_go_at_once_of_a_cluster_that_was_paused_behind_its_back():
+    steps = [UP, ("attach",), UP, ("sleep", FIRST, 60), ("pause", 0), ("wait", 60.1)]
+    world = play([*steps, ("detach", FIRST), ("wait", 10)], n_workers=1)
+    assert world.clients[FIRST].session.phase == "detached"
