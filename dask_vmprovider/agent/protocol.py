@@ -179,7 +179,10 @@ class RosterEntry(TypedDict):
 
 class _FollowerPoll(TypedDict):
     name: str
+    """Of the lease's holder, which a controller that is restarted may keep."""
+    run: str
     sequence: int
+    """Rises with each poll of one run of a controller."""
     is_client: bool
     """Whether it holds off ``no_client_timeout``."""
     wants_lease: bool

@@ -59,8 +59,10 @@ class Controller:
         state.now = now.wall
         is_founder = role is Role.FOUNDER
         # One name for all its lives, so that after a crash it need not wait out its own lease.
-        name = "resident" if role is Role.SCHEDULER else new_token()
-        link = self._link = Replication(state, name, version, is_founder, options.is_capped)
+        name = "resident" if role is Role.SCHEDULER else None
+        link = self._link = Replication(
+            state, name, new_token(), version, is_founder, options.is_capped
+        )
         link.is_client = role in (Role.FOUNDER, Role.ATTACHED)
         link.wants_lease = role is not Role.OBSERVER and not (
             role is Role.ATTACHED and options.detached

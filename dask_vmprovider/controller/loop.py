@@ -135,7 +135,7 @@ class ControlLoop:
         self.check()
         self.send(events.Submit(self._new_token(), command))
 
-    def execute(self, command: Command) -> None:
+    def execute(self, command: Command, seconds: float = COMMAND_SECONDS) -> None:
         """Return once the hub holds the command's effect, or raise its refusal."""
         self.check()
         command_id = self._new_token()
@@ -143,7 +143,7 @@ class ControlLoop:
         try:
             self.send(events.Submit(command_id, command))
             what = "the cluster's controller, which may yet carry the command out"
-            self.expect(lambda _: self._awaited[command_id], COMMAND_SECONDS, what)
+            self.expect(lambda _: self._awaited[command_id], seconds, what)
         finally:
             with self._changed:
                 result = self._awaited.pop(command_id)

@@ -29,7 +29,13 @@ class _Write:
 
 class Replication:
     def __init__(
-        self, state: ClusterState, name: str, version: int, is_founder: bool, is_capped: bool
+        self,
+        state: ClusterState,
+        name: str | None,
+        run: str,
+        version: int,
+        is_founder: bool,
+        is_capped: bool,
     ) -> None:
         """The founder holds term 0 from before there is a hub."""
         self.term = Term(0) if is_founder else None
@@ -40,7 +46,7 @@ class Replication:
         self.sequence = 0
         self.outbox = outbox.Outbox(state, version)
         self._state = state
-        self._name = name
+        self._name, self._run = name or run, run
         self._is_capped = is_capped
         self._cursor: Any = None
         self._write = _Write()
@@ -49,6 +55,7 @@ class Replication:
         self.sequence += 1
         poll: protocol.Poll = {
             "name": self._name,
+            "run": self._run,
             "sequence": self.sequence,
             "is_client": self.is_client,
             "wants_lease": self.wants_lease,

@@ -182,7 +182,9 @@ class _Power:
 
     def order_resume(self) -> None:
         now, paused_for = self._control.clock.now().wall, self._control.status().paused_for
-        self._control.execute(commands.Resume(min(self._began, now - (paused_for or 0))))
+        since = min(self._began, now - (paused_for or 0))
+        # A detached cluster's controller has to boot first.
+        self._control.execute(commands.Resume(since), max(self._deadline.left, COMMAND_SECONDS))
 
     def undo_pause(self) -> None:
         if self._has_labelled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
 from typing import Any
@@ -16,7 +17,7 @@ from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller import events
 from dask_vmprovider.controller.core import Role
 from dask_vmprovider.controller.state import GroupSpec
-from dask_vmprovider.errors import LeakError, QuotaError, VMProviderError
+from dask_vmprovider.errors import LeakError, QuotaError, TransientError, VMProviderError
 from dask_vmprovider.model import VM, WORKER, ClusterIdentity, Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import offerings
@@ -29,6 +30,8 @@ from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.transport import tls
 from dask_vmprovider.transport.hub_client import HubClient
+
+_SECOND_LOOK_SECONDS = 60
 
 
 def new(options: Options, provider: Provider, listener: Listener) -> Session:
@@ -98,9 +101,10 @@ def _start(session: Session) -> None:
         in_thread(reaper.reap_own, provider, options.section, dict(site.location))
         handshake = Handshake(session, site)
         hub = _deliver(session, handshake, site, specs, payload, forwarder)
-        # By now listings show both of two clusters that started at the same moment.
-        _refuse_name_in_use(session, Deadline(options.start_timeout, option="start_timeout"))
         control.send(events.Connect(hub.host))
+        # By now listings show both of two clusters that started at the same moment.
+        with contextlib.suppress(TransientError):
+            _refuse_name_in_use(session, Deadline(_SECOND_LOOK_SECONDS))
         notices.check_versions(handshake.await_scheduler(hub)["versions"])
         if options.detached:
             _hand_over(session)

@@ -53,6 +53,7 @@ def test_one_controller_leads_at_a_time_and_a_replaced_one_writes_nothing(tmp_pa
             "term": term,
             "wants_lease": True,
             "board": board,
+            "run": name,
             "sequence": next(polls),
         }
         return lease.visit({**message, "orders": [], "carried_out": []}, None, now)

@@ -163,3 +163,9 @@ def test_a_process_lets_go_at_once_of_a_cluster_that_was_paused_behind_its_back(
     steps = [UP, ("attach",), UP, ("sleep", FIRST, 60), ("pause", 0), ("wait", 60.1)]
     world = play([*steps, ("detach", FIRST), ("wait", 10)], n_workers=1)
     assert world.clients[FIRST].session.phase == "detached"
+
+
+def test_a_detached_clusters_controller_leads_again_at_once_after_a_crash():
+    handed_over = [UP, ("attach", "SCHEDULER"), ("wait", 5), ("detach", FIRST), ("wait", 60)]
+    world = play([*handed_over, ("kill", 0), ("attach", "SCHEDULER"), ("wait", 5)], n_workers=1)
+    assert view(world, 2).status.leads

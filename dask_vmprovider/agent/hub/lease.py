@@ -37,9 +37,9 @@ class Lease:
         name = poll["name"]
         with self._lock:
             # A poll that its sender gave up on would write old entries over newer ones.
-            if poll["sequence"] <= self._sequences.get(name, -1):
+            if poll["sequence"] <= self._sequences.get(poll["run"], -1):
                 raise Refused(409, "a later poll has overtaken this one")
-            self._sequences[name] = poll["sequence"]
+            self._sequences[poll["run"]] = poll["sequence"]
             self._seen = {k: at for k, at in self._seen.items() if now - at < LEASE_SECONDS}
             self._seen[name] = now
             if self._holder not in self._seen:
