@@ -8,11 +8,11 @@ import pytest
 
 from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.transport import tls
-from tests.clouds import KINDS
 from tests.clouds.system import image
 from tests.system import container
 
 # An emulated boot takes minutes, and the first test also builds the image.
+# So each cloud has one test of a whole cluster, and they share the checks of the cloud.
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 
 AWKWARD = 'it\'s "$HOME" `id` %n \\ é: #{x}\n  second line '
@@ -105,6 +105,12 @@ def check_the_clients_code_ran(seen):
         assert re.search(r"^NextElapseUSecMonotonic=2h (1min|\d+s)$", notes, re.M)
 
 
+def check_preemption_is_watched_for(cloud):
+    notice = {"ec2": "/spot/instance-action", "gce": "/instance/preempted"}[cloud.kind]
+    watching = {peer for peer, path in set(cloud.host.metadata.asked) if path.endswith(notice)}
+    assert watching == {machine.private_address for machine in cloud.machines}
+
+
 def last_consoles(cloud):
     """Wait for the guests to power themselves off, and return each group's console."""
     deadline = time.monotonic() + 240
@@ -115,10 +121,12 @@ def last_consoles(cloud):
     assert len(consoles) == len(cloud.machines), "a VM had to be replaced"
     for console in consoles.values():
         assert "reboot: Power down" in console
+    # Compute Engine only stops a VM that powers itself off.
+    assert [m.state for m in cloud.vms] == {"ec2": [], "gce": ["stopped"] * 2}[cloud.kind]
     return consoles
 
 
-@pytest.mark.parametrize("cloud", KINDS, indirect=True)
+@pytest.mark.parametrize("cloud", ["ec2"], indirect=True)
 def test_bare_guests_run_the_clients_code_and_power_off_when_it_dies(cloud, user):
     cloud.host.units["hold-apt-locks.service"] = HOLD_APT_LOCKS
     # needrestart gets its turn in UPDATE, and is slow to emulate.
@@ -127,6 +135,7 @@ def test_bare_guests_run_the_clients_code_and_power_off_when_it_dies(cloud, user
     options = {**OPTIONS, "extra_bootstrap": [*lines, "cloud-init schema --system"]}
     # An emulated guest takes minutes to unpack these.
     options["package_sync_ignore"] = [
+        "awscrt",
         "boto*",
         "google*",
         "py-rattler",
@@ -152,16 +161,12 @@ def test_bare_guests_run_the_clients_code_and_power_off_when_it_dies(cloud, user
     assert "systemd refuses restarts of dask-vm.service" in seen["update"]
     assert "state=active" in seen["update"]
     assert seen["file systems"].split() == ["tmpfs", "ext2/ext3"]
-    notice = {"ec2": "/spot/instance-action", "gce": "/instance/preempted"}[cloud.kind]
-    watching = {peer for peer, path in set(cloud.host.metadata.asked) if path.endswith(notice)}
-    assert watching == {machine.private_address for machine in cloud.machines}
+    check_preemption_is_watched_for(cloud)
 
     consoles = last_consoles(cloud)
     assert "ending: no client was in touch" in consoles["scheduler"]
     assert all("Waiting for apt" in console for console in consoles.values())
     assert "ending: the VM is shutting down" in consoles["worker"], "the timer did not end it"
-    # Compute Engine only stops a VM that powers itself off.
-    assert [m.state for m in cloud.vms] == {"ec2": [], "gce": ["stopped"] * 2}[cloud.kind]
 
 
 @pytest.mark.parametrize("cloud", ["gce"], indirect=True)
@@ -185,6 +190,7 @@ def test_a_container_runs_the_clients_code_with_extra_packages(cloud, user, tmp_
     assert seen["place"] == "in a container"
     assert seen["extra"] == INICONFIG
     assert seen["open files"] == 524288
+    check_preemption_is_watched_for(cloud)
 
     consoles = last_consoles(cloud)
     assert "ending: no client was in touch" in consoles["scheduler"]
