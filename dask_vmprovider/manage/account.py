@@ -11,6 +11,7 @@ from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.controller.core import Role
 from dask_vmprovider.errors import (
     ClusterEndedError,
+    PartialListingError,
     RecordError,
     UnreachableError,
     WaitTimeoutError,
@@ -21,7 +22,13 @@ from dask_vmprovider.session import attach, close, finding, recorded_options
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.ui import progress
 
-CANNOT_BE_ASKED = (RecordError, ClusterEndedError, UnreachableError, WaitTimeoutError)
+CANNOT_BE_ASKED = (
+    RecordError,
+    ClusterEndedError,
+    UnreachableError,
+    WaitTimeoutError,
+    PartialListingError,
+)
 """What attaching raises for a cluster that the cloud lists."""
 
 

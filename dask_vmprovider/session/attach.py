@@ -88,9 +88,11 @@ def attach(session: Session) -> None:
 def _find_hub(session: Session) -> events.Connect:
     session.check()
     deadline = Deadline(session.options.start_timeout, session.control.clock, "start_timeout")
-    vms = deadline.call(session.provider.list_vms, session.record.cluster.id)
+    vms, partial = deadline.call(finding.visible, session.provider, session.record.cluster.id)
     there = (vm for vm in vms if vm.group == SCHEDULER and vm.state is not VMState.DELETING)
     scheduler = next(there, None)
+    if scheduler is None and partial:
+        raise partial
     is_paused = scheduler is not None and PAUSED_LABEL in scheduler.labels
     if scheduler is None or not (scheduler.alive or is_paused):
         raise ClusterEndedError(

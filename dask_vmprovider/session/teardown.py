@@ -9,7 +9,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from dask_vmprovider._support.deadline import Deadline
-from dask_vmprovider.errors import LeakError, TransientError, VMProviderError
+from dask_vmprovider.errors import LeakError, PartialListingError, TransientError, VMProviderError
 from dask_vmprovider.model import VM, Resource, VMState
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.retry import pauses
@@ -53,13 +53,10 @@ def sweep(
     names stay, and with them what they depend on.
     """
 
-    def unspared(vms: Iterable[VM]) -> list[VM]:
-        return [vm for vm in vms if vm.name not in spare]
-
     patience = _Patience(deadline)
     try:
         vms, confirmed = _delete_vms(
-            provider, unspared(known), lambda: unspared(provider.list_vms(cluster_id)), patience
+            provider, known, cluster_id, lambda vm: vm.name not in spare, patience
         )
         found = [] if spare else _find_leftovers(provider, cluster_id, patience)
         resources = found if vms or not found else _remove(provider, found, patience)
@@ -79,9 +76,7 @@ def remove_all(provider: Provider, things: Sequence[VM | Resource], timeout: flo
     vms = [thing for thing in things if isinstance(thing, VM)]
     ids, confirmed = {vm.id for vm in vms}, True
     if vms:
-        vms, confirmed = _delete_vms(
-            provider, vms, lambda: [vm for vm in provider.list_vms(None) if vm.id in ids], patience
-        )
+        vms, confirmed = _delete_vms(provider, vms, None, lambda vm: vm.id in ids, patience)
     resources = [each for each in things if isinstance(each, Resource)]
     left: list[VM | Resource] = [*vms, *_remove(provider, resources, patience)]
     if left or not confirmed:
@@ -121,10 +116,14 @@ def _find_leftovers(
 
 
 def _delete_vms(
-    provider: Provider, known: Iterable[VM], look: Callable[[], list[VM]], patience: _Patience
+    provider: Provider,
+    known: Iterable[VM],
+    cluster_id: str | None,
+    is_target: Callable[[VM], bool],
+    patience: _Patience,
 ) -> tuple[list[VM], bool]:
     """The VMs that are left, and whether a listing has confirmed that."""
-    left = {vm.id: vm for vm in known}
+    left = {vm.id: vm for vm in known if is_target(vm)}
     while True:
         tried = set(left)
         try:
@@ -134,13 +133,16 @@ def _delete_vms(
         except VMProviderError as error:
             patience.note(error)
         try:
-            listed = patience.call(look)
+            listed = patience.call(provider.list_vms, cluster_id)
         except VMProviderError as error:
             patience.note(error)
+            if isinstance(error, PartialListingError):
+                seen = (vm for vm in error.vms if vm.state is not VMState.DELETING)
+                left |= {vm.id: vm for vm in seen if is_target(vm)}
             if not patience.lasts():
                 return list(left.values()), False
             continue
-        for vm in listed:
+        for vm in filter(is_target, listed):
             if vm.state is VMState.DELETING:
                 left.pop(vm.id, None)
             else:

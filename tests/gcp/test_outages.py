@@ -58,6 +58,14 @@ def test_a_zone_that_a_cluster_never_used_does_not_hold_it_up(gce, caplog, zone,
     assert caplog.text.count(zone) == (zone == NEAR)
 
 
+def test_what_can_be_seen_is_deleted_although_the_scheduler_cannot(gce):
+    driver, _ = spread()
+    gce.dead_zones = {A}
+    with pytest.raises(errors.LeakError, match=A):
+        teardown.sweep(driver.provider, driver.cluster.id, (), Deadline(1))
+    eventually(lambda: [vm.zone for vm in gce.vms] == [A])
+
+
 def test_machines_are_picked_from_the_zones_that_answer(gce):
     gce.dead_zones = {A}
     assert [vm.zone for vm in Driver(worker_cpu=2).launch()] == [B]
@@ -85,7 +93,7 @@ def test_slices_in_a_zone_that_is_down_are_not_taken_for_gone(gce):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("zone", [FAR])
+@pytest.mark.parametrize("zone", [NEAR, FAR])
 def test_named_clusters_start_attach_close_and_are_deleted_beside_an_outage(
     start_cloud, launch, zone
 ):
