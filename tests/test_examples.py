@@ -71,6 +71,19 @@ def test_the_readmes_code_prints_what_it_says(number, tmp_path):
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
 
 
+@slow
+@pytest.mark.parametrize(("cloud", "name"), [("gce", "GCPCluster"), ("ec2", "EC2Cluster")])
+def test_the_readmes_cloud_example_on_a_new_account(cloud, name):
+    (code,) = (block for block in readme_blocks() if "GCPCluster" in block)
+    command = [cloud, "--account", "new", "--", "python", "-c", code.replace("GCPCluster", name)]
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.clouds", *command], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (0, "6\n"), result.stderr
+    assert re.findall(r"\w+Warning: \w+ \w+", result.stderr) == ["VMProviderWarning: To fit"]
+    assert result.stderr.endswith("vms_left=0 other_left=0\n")
+
+
 def test_the_runner_returns_the_commands_status_and_injects_faults():
     command = "from dask_vmprovider import EC2Cluster; EC2Cluster(bootstrap=False)"
     flags = ["--fault", "denied:launch", "--guest", "none"]

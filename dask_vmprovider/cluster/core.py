@@ -37,7 +37,6 @@ from dask_vmprovider.session import (
     reaper,
     recorded_options,
     start,
-    teardown,
 )
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.ui import progress, report
@@ -417,13 +416,7 @@ class VMCluster(ScalingCluster):
             If something could not be deleted. The message names it.
         """
         parsed = cls.options_class.load(options)
-        provider, seconds = cls.provider_class(parsed), parsed.close_timeout
-        found = Deadline(seconds, option="close_timeout").call(
-            reaper.reap, provider, True, firewalls
-        )
-        if not dry_run:
-            teardown.remove_all(provider, found, seconds)
-        return found
+        return reaper.reap(cls.provider_class(parsed), dry_run, firewalls, parsed.close_timeout)
 
     def report(self) -> awaitable.Report:
         """Report what the cluster has done so far, or did if it has ended.

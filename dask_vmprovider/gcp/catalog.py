@@ -19,6 +19,7 @@ from dask_vmprovider.gcp.auth import gcloud_setting
 from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.model import Offering, Shape
+from dask_vmprovider.placement.gpus import gpu_matches
 
 DEFAULT_REGION = "us-central1"
 _FIELDS = "guestCpus,memoryMb,architecture,accelerators,isSharedCpu"
@@ -79,7 +80,7 @@ class Catalog:
         wanted = f"{shape.gpus} x {shape.gpu_type or 'GPU'}"
         drop = "Leave the machine type out, and one that fits is picked."
         if first.gpus:
-            if first.gpus >= shape.gpus and gpus.matches(shape.gpu_type, first.gpu_type):
+            if first.gpus >= shape.gpus and gpu_matches(shape.gpu_type, first.gpu_type):
                 return found
             raise MachineTypeError(
                 f"{machine_type} comes with {first.gpus} x {first.gpu_type}, not {wanted}.", drop

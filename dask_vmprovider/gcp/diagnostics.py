@@ -14,12 +14,13 @@ from dask_vmprovider.errors import (
     VMProviderError,
 )
 from dask_vmprovider.firewall import NAME_PREFIX
-from dask_vmprovider.gcp import families, gpus, iam, names, quotas
+from dask_vmprovider.gcp import families, iam, names, quotas
 from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY
 from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.prices import COMPUTE_ENGINE
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, WORKER, Offering, Shape
+from dask_vmprovider.placement.gpus import gpu_matches
 
 IAP_RANGE = "35.235.240.0/20"
 
@@ -80,7 +81,7 @@ def _planned(project: Project) -> list[tuple[Offering, int, Shape]]:
                 each
                 for each in project.catalogue(shape)
                 if each.cpus >= shape.cpus and each.memory >= shape.memory and not each.burstable
-                if each.gpus >= shape.gpus and gpus.matches(shape.gpu_type, each.gpu_type)
+                if each.gpus >= shape.gpus and gpu_matches(shape.gpu_type, each.gpu_type)
                 if (each.architecture == "aarch64") == shape.arm
             ]
         if not found:

@@ -7,6 +7,7 @@ import re
 from dask_vmprovider.errors import ImageError, MachineTypeError
 from dask_vmprovider.gcp import families
 from dask_vmprovider.model import Offering, Shape
+from dask_vmprovider.placement.gpus import gpu_matches
 
 DEFAULT = "nvidia-l4"
 # For each number of cards that an N1 machine can take, the most cores that it may then have.
@@ -23,14 +24,9 @@ def model(name: str) -> str:
     return "-".join(word for word in words if word not in ("nvidia", "tesla"))
 
 
-def matches(wanted: str | None, found: str) -> bool:
-    """ "A100" also matches its 80 GB kind, but "P4" is no "P40"."""
-    return not wanted or f"{model(found)}-".startswith(f"{model(wanted)}-")
-
-
 def attachable(wanted: str | None) -> str | None:
     """Google's name for a model, if it is one that is attached and not built in. None is a T4."""
-    return next((name for name in ATTACHABLE if matches(wanted, name)), None)
+    return next((name for name in ATTACHABLE if gpu_matches(wanted, name)), None)
 
 
 def check(shape: Shape) -> None:
@@ -62,7 +58,7 @@ def check_market(sold: list[Offering], shape: Shape) -> None:
     close = [
         each.machine_type
         for each in sold
-        if matches(shape.gpu_type, each.gpu_type) and shape.gpus <= each.gpus <= 2 * shape.gpus
+        if gpu_matches(shape.gpu_type, each.gpu_type) and shape.gpus <= each.gpus <= 2 * shape.gpus
     ]
     if close and all(map(families.is_spot_only, close)):
         raise MachineTypeError(

@@ -15,7 +15,7 @@ from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import groups, reaper, teardown
+from dask_vmprovider.session import groups, reaper
 
 
 def diagnose(account: Account) -> list[Finding]:
@@ -51,12 +51,7 @@ def reap(
     dry_run = checked("dry_run", parse.boolean, dry_run)
     firewalls = checked("firewalls", parse.boolean, firewalls)
     ids = None if only is None else {_id_of(each) for each in only}
-    provider = account.provider()
-    found = account.deadline("close_timeout").call(reaper.reap, provider, True, firewalls)
-    found = [each for each in found if ids is None or each.id in ids]
-    if not dry_run:
-        teardown.remove_all(provider, found, account.options.close_timeout)
-    return found
+    return reaper.reap(account.provider(), dry_run, firewalls, account.options.close_timeout, ids)
 
 
 def _id_of(thing: object) -> str:

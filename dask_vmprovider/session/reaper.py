@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dask_vmprovider import store
+from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Resource, VMState
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import teardown
@@ -34,8 +35,23 @@ def live_clusters(vms: Sequence[VM], now: float) -> set[str]:
     return {vm.cluster_id for vm in vms if shows_life(vm)}
 
 
-def reap(provider: Provider, dry_run: bool, firewalls: bool) -> list[VM | Resource]:
-    """Deletes nothing after a partial listing, in which a live cluster may look like orphans."""
+def reap(
+    provider: Provider,
+    dry_run: bool,
+    firewalls: bool,
+    timeout: float = _TIMEOUT,
+    only: Collection[str] | None = None,
+) -> list[VM | Resource]:
+    """What ended clusters have left, or as much of that as has these ids."""
+    found = Deadline(timeout, option="close_timeout").call(_find, provider, firewalls)
+    found = [each for each in found if only is None or each.id in only]
+    if not dry_run:
+        teardown.remove_all(provider, found, timeout)
+    return found
+
+
+def _find(provider: Provider, firewalls: bool) -> list[VM | Resource]:
+    """Raises on a partial listing, in which a live cluster may look like orphans."""
     resources = provider.leftovers(None)
     # VMs second, so that a cluster which starts between the two listings counts as live.
     vms, now = provider.list_vms(None), time.time()
@@ -66,13 +82,10 @@ def reap(provider: Provider, dry_run: bool, firewalls: bool) -> list[VM | Resour
         vouched_for = resource.prepared and resource.cluster_id in preparing
         return resource.cluster_id in live or vouched_for or resource in young
 
-    found: list[VM | Resource] = [
+    return [
         *(vm for vm in vms if vm.cluster_id not in live and vm.state is not VMState.DELETING),
         *(each for each in resources if not is_spared(each)),
     ]
-    if not dry_run:
-        teardown.remove_all(provider, found, _TIMEOUT)
-    return found
 
 
 def reap_own(provider: Provider, cloud: str, location: dict[str, str]) -> None:
