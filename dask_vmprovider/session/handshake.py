@@ -114,7 +114,7 @@ class Handshake:
 
     def _await_account(self, hold: AccountHoldError) -> None:
         """No VM is billed meanwhile, so it has the whole of ``start_timeout``."""
-        self._session.listener.say(f"{hold.summary} The launch is tried again until then.")
+        self._session.listener.say(f"{hold.summary} The launch is tried until start_timeout.")
         seconds = self._options.start_timeout - (time.time() - self._began)
         if not self._control.wait_for(
             lambda now: not isinstance(now.groups[SCHEDULER].obstacle, AccountHoldError), seconds
