@@ -1,4 +1,4 @@
-"""The machine image: the user's, the current Ubuntu LTS, or Ubuntu with NVIDIA's driver."""
+"""The machine image: the user's, an Ubuntu LTS, or Ubuntu with NVIDIA's driver."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from dask_vmprovider.placement.gpus import gpu_matches
 DEFAULT_DISK_GB = 50
 _CANONICAL = {"us-gov-": "513442679011", "cn-": "837727238323", "": "099720109477"}
 """Canonical's account, by the start of the region's name. Anyone can publish under its names."""
+_TESTED = 26
+"""The year of the newest Ubuntu LTS that the agent has been checked against."""
 _OLD_GPUS = ("K520", "K80", "M60", "V100")
 """NVIDIA's open driver starts with the generation after these."""
 
@@ -116,13 +118,19 @@ class Images:
             raise ImageError(
                 f"This account sees no {what} in {self._api.region}.", "Give an image's id as ami=."
             )
-        return max(found, key=lambda i: (re.findall(r"\b\d\d\.04\b", i["Name"]), i["CreationDate"]))
+        return max(found, key=_preference)
 
 
 def _releases(count: int) -> list[str]:
-    # An LTS comes in April of each even year; until then the one before is current.
-    year = max(time.gmtime().tm_year % 100 // 2 * 2, 26)
-    return [f"{year - 2 * age}.04" for age in range(count)]
+    """The newest tested one, those before it, and any that the calendar has brought since."""
+    year = max(time.gmtime().tm_year % 100 // 2 * 2, _TESTED)  # an LTS comes in each even year
+    return [f"{each}.04" for each in range(year, _TESTED - 2 * count, -2)]
+
+
+def _preference(image: Description) -> tuple[bool, int, str]:
+    """A later release is used only once no tested one is offered."""
+    year = int(next(iter(re.findall(r"\b(\d\d)\.04\b", image["Name"])), 0))
+    return year <= _TESTED, -abs(year - _TESTED), image["CreationDate"]
 
 
 def _read(image: Description, room: int = 0) -> Image:

@@ -2,6 +2,7 @@ import dataclasses
 import os
 import shlex
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from dask_vmprovider import errors
 from dask_vmprovider.aws import launch
 from dask_vmprovider.model import SCHEDULER, VMState
 from tests.aws.conftest import Driver
+from tests.clouds.ec2.catalog import CANONICAL
 
 
 def test_a_fresh_account_gets_closed_ubuntu_vms_that_end_on_power_off(cloud):
@@ -229,3 +231,17 @@ def test_the_console_is_read_on_new_and_old_machines(start_cloud, machine_type):
     assert "Booting Linux" in driver.provider.console(vm)
     cloud.denied.add("ec2:GetConsoleOutput")
     assert driver.provider.console(vm) == ""
+
+
+def test_a_later_ubuntu_is_used_only_once_no_tested_one_is_offered(cloud, monkeypatch):
+    in_2029 = time.gmtime(1_870_000_000)
+    monkeypatch.setattr("dask_vmprovider.aws.images.time", SimpleNamespace(gmtime=lambda: in_2029))
+    name = "ubuntu/images/hvm-ssd-gp3/ubuntu-later-28.04-amd64-server-20280501"
+    later = cloud.catalog.add_image(name, owner=CANONICAL, day="2028-05-01")
+    Driver().launch()
+    assert "26.04" in cloud.vms[-1].image["Name"]
+
+    for image in cloud.catalog.images.values():
+        image["State"] = "available" if image is later else "deregistered"
+    Driver().launch()
+    assert cloud.vms[-1].image is later

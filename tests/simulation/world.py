@@ -213,6 +213,7 @@ class World:
         self.heal()
         for _ in range(3):
             if not self._idle():
+                self.shut_down()  # observers may have taken every place
                 self.attach()
             elif any(client.control.status().paused for client in self.controllers):
                 self.resume(0)
