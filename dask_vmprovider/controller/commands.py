@@ -31,6 +31,8 @@ class Scale:
         # With no other worker to take results there is nothing to drain for.
         elsewhere = state.loads.keys() - group.claims.keys()
         state.resize(group, size, self.force or (size == 0 and not elsewhere))
+        for claim in group.claims.values():
+            claim.released = False  # so that this size stands if that VM has to be kept
 
 
 @dataclass(frozen=True)

@@ -169,3 +169,9 @@ def test_a_detached_clusters_controller_leads_again_at_once_after_a_crash():
     handed_over = [UP, ("attach", "SCHEDULER"), ("wait", 5), ("detach", FIRST), ("wait", 60)]
     world = play([*handed_over, ("kill", 0), ("attach", "SCHEDULER"), ("wait", 5)], n_workers=1)
     assert view(world, 2).status.leads
+
+
+def test_a_released_vm_that_cannot_be_drained_does_not_undo_a_later_scale():
+    busy = [UP, ("work", 1, 200), ("wait", 10), ("release", FIRST, 0, False), ("wait", 5)]
+    world = play([*busy, ("scale", FIRST, 1), ("wait", 100)], n_workers=1)
+    assert view(world).groups["worker"].target == 1
