@@ -214,6 +214,8 @@ class ClusterState:
         """Begin a claim's next billing interval."""
         assert claim.offering
         number = self.stop_billing(claim.name, since)
+        if last := self.billing.get(f"{claim.name}#{number - 1}"):
+            since = max(since, last.start)  # no second is billed twice
         self.billing[f"{claim.name}#{number}"] = cost.BillingInterval(
             claim.name, claim.group, claim.offering, since, paused=paused
         )

@@ -33,6 +33,7 @@ class Checker:
         self._accepted_at = {}
         self._excused = set()
         self._forcing = set()
+        self._settling = set()
         self._absent_since = {}
         self._client_at = self._used_at = self._powered_at = self._waited_at = 0.0
         self._waits_from = self._spent = 0.0
@@ -87,13 +88,18 @@ class Checker:
             before = len(world.cloud.machines)
             result = getattr(world.cloud, verb)(*arguments)
             for machine in world.cloud.machines[before:]:
-                self._created(machine)
+                # A teardown may repeat a launch that was refused unseen, and deletes what it gets.
+                if is_teardown and machine.is_belated:
+                    self._settling.add(machine)
+                else:
+                    self._created(machine)
             return result
 
         return arrive
 
     def _created(self, machine):
-        machines, cap = self._world.machines, self._world.options.max_hourly_cost
+        machines = [each for each in self._world.machines if each not in self._settling]
+        cap = self._world.options.max_hourly_cost
         self.require(sum(m.name == machine.name for m in machines) == 1, f"two of {machine.name}")
         on = [m for m in machines if m.is_on and not m.is_belated]
         self.require(len(on) * self._world.price <= (cap or math.inf), "max_hourly_cost is passed")

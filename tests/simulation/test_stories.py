@@ -1,5 +1,7 @@
 """Particular histories, with what must come of each beyond the invariants."""
 
+import itertools
+
 import pytest
 
 from tests.simulation.history import play
@@ -175,3 +177,10 @@ def test_a_released_vm_that_cannot_be_drained_does_not_undo_a_later_scale():
     busy = [UP, ("work", 1, 200), ("wait", 10), ("release", FIRST, 0, False), ("wait", 5)]
     world = play([*busy, ("scale", FIRST, 1), ("wait", 100)], n_workers=1)
     assert view(world).groups["worker"].target == 1
+
+
+def test_a_pause_that_is_undone_bills_no_second_twice():
+    world = play([UP, ("fault", "stop", "denied"), ("pause", FIRST), UP], n_workers=1)
+    assert world.checker.seen["resume"] == 1
+    intervals = [each for each in view(world).billing if each.group == "scheduler"]
+    assert all(one.end == after.start for one, after in itertools.pairwise(intervals))
