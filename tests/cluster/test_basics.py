@@ -4,7 +4,6 @@ import asyncio
 import os
 import socket
 import ssl
-import time
 import urllib.request
 
 import dask
@@ -235,14 +234,19 @@ def test_a_vm_survives_a_restart(start_cloud, launch):
     cluster = launch(cloud, n_workers=1, extra_bootstrap="echo once >> boots")
     (worker,) = cluster.workers.values()
     machine = machine_of(cloud, worker)
-    before = time.time()
+    client = cluster.get_client()
 
+    def worker_pids():
+        return set(client.run(os.getpid, on_error="ignore").values())
+
+    before = worker_pids()
     with cloud.lock:
         cloud.stop(machine)
         cloud.start(machine)
-    until(lambda: [e for e in cluster.history if e.time > before and e.stage == "joined"])
+    # It can be back between two polls, so the history need not show that it was away.
+    until(lambda: worker_pids() - before)
 
-    assert cluster.get_client().submit(abs, -1).result() == 1
+    assert client.submit(abs, -1).result() == 1
     assert (machine.guest.root / "var/lib/dask-vm/boots").read_text() == "once\n"
     assert len(cloud.machines) == 2
 
