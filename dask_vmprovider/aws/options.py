@@ -76,6 +76,7 @@ class EC2Options(CloudOptions):
         _like(_REGION, "us-east-2"),
         "By default that of `availability_zone`, then the AWS CLI's, then us-east-1.",
         locates=True,
+        public=True,
     )
     profile: str | None = option(
         None,
@@ -89,6 +90,7 @@ class EC2Options(CloudOptions):
         _distinct(_like(_REGION + "[a-z-][a-z0-9-]*", "us-east-2a")),
         "The permitted zones, best first. By default all that have a subnet and the machine type.",
         locates=True,
+        public=True,
     )
     ami: str | None = option(
         None,

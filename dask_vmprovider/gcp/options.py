@@ -41,6 +41,7 @@ class GCPOptions(CloudOptions):
         """A zone, a list of zones to try in order, or a region. By default gcloud's zone or
         region, or else us-central1.""",
         locates=True,
+        public=True,
     )
     network: str | None = option(
         None,

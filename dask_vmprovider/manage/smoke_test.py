@@ -160,17 +160,13 @@ class _Run:
         with contextlib.suppress(KeyError, OSError):
             yield getpass.getuser()
         personal = options.having("credentials") + options.having("locates")
+        public = {name for name, declared in options.declarations().items() if declared.public}
         for name, declared in options.declarations().items():
-            if declared.secret or (name in personal and not _is_place(name)):
+            if declared.secret or (name in personal and name not in public):
                 yield from _texts(getattr(options, name))
         with contextlib.suppress(VMProviderError):
             site = self.account.deadline().call(self.account.provider().site)
-            yield from (value for key, value in site.location.items() if not _is_place(key))
-
-
-def _is_place(option: str) -> bool:
-    """A region or a zone tells nothing of the user, and much of a fault."""
-    return option.endswith(("region", "zone"))
+            yield from (value for key, value in site.location.items() if key not in public)
 
 
 def _texts(value: object) -> Iterator[str]:

@@ -34,6 +34,8 @@ class Declaration:
     doc: str
     secret: bool = False
     """Keep the value out of ``repr``, errors and the cluster's record."""
+    public: bool = False
+    """The value locates a cluster but tells nothing of the user, so a shared report keeps it."""
     none_is_a_value: bool = False
     """An explicit None goes to the parser, where it otherwise asks for the default."""
     per_group: bool = False

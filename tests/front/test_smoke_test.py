@@ -55,15 +55,18 @@ def test_nothing_starts_without_a_yes_or_above_the_price(cloud, live, tmp_path):
 @pytest.mark.usefixtures("launch")
 def test_the_file_of_a_failure_names_its_cause_and_nothing_private(cloud, live, tmp_path):
     account = cloud.account if cloud.kind == "ec2" else cloud.project
-    said = f"echo $PASS at $DASK_VM_ADDRESS of {account}; echo broken; false"
+    zone = "us-east-2a" if cloud.kind == "ec2" else "us-central1-a"
+    said = f"echo $PASS at $DASK_VM_ADDRESS of {account} in {zone}; echo broken; false"
     (script := tmp_path / "boot.sh").write_text(said)
     flags = "-o", "env_vars.PASS=hunter2", "-o", f"extra_bootstrap=sh {script}"
-    live("--yes", *flags, status=1)
+    place = "availability_zone" if cloud.kind == "ec2" else "zone"
+    live("--yes", *flags, "-o", f"{place}={zone}", status=1)
 
     text = saved(tmp_path)
     assert [step["name"] for step in json.loads(text)["steps"]] == STEPS[:2]
     assert "BootstrapError" in text
     assert "broken" in text
+    assert f" in {zone}" in text
     for private in ("hunter2", account, cloud.machines[0].private_address):
         assert private not in text
     assert_nothing_left(cloud)
