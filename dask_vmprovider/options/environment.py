@@ -102,10 +102,18 @@ class EnvironmentOptions(Declared):
         `EXTRA_PIP_PACKAGES` and `EXTRA_CONDA_PACKAGES` install more packages.""",
         secret=True,
     )
+    files: tuple[str, ...] = option(
+        (),
+        parse.many(parse.text, commas=False),
+        """Files, folders and globs to put into the working folder of the scheduler and of every
+        worker. A relative path keeps its place, so `open("data/rates.csv")` works there too.
+        `sync()` sends changes.""",
+        overridable=True,
+    )
     max_bundle_size: int = option(
         "1 GiB",
         parse.size,
-        "The most that local packages may weigh. Every VM downloads them.",
+        "The most that local packages and `files` may weigh together. Every VM downloads them.",
         overridable=True,
     )
 
