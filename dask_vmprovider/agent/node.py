@@ -10,16 +10,16 @@ import time
 from pathlib import Path
 from typing import Any, Mapping
 
-from . import bootstrap, clouds, gpus, trouble
+from . import bootstrap, clouds, gpus
 from .install import install
 from .journal import Journal
 from .link import Link
 from .process import DaskProcess
 from .protocol import Manifest, Trouble
+from .reporting import ProcessFailure, Reporter
 from .steps import Context, Failure, Runtime
 from .workers import Workers, has_crashed
 
-_TROUBLE_PAUSE = 60
 _LONGEST_TMPDIR = 70
 """Python makes Unix sockets in it, whose paths may have only about a hundred bytes."""
 
@@ -51,8 +51,7 @@ class Node:
         self._runtime: Runtime | None = None
         self._generation: str | None = None
         self._env: dict[str, str] = {}
-        self._last_trouble: dict[str, float] = {}
-        self._troubles = threading.Lock()
+        self._reporter = Reporter(link, journal)
         self._tmpdir = _temporary_folder(home / "tmp")
 
     @property
@@ -75,7 +74,7 @@ class Node:
                 self.scheduler = self._spawn(manifest, "scheduler", manifest["scheduler"])
             if self.scheduler.status is not None:
                 if has_crashed(self.scheduler):
-                    raise self._failure_of(self.scheduler, "scheduler")
+                    raise ProcessFailure("scheduler", self.scheduler.exit)
                 return False
             has_controller = self._keep_controller(manifest)
             if self.scheduler.ready is None or not has_controller:
@@ -99,12 +98,7 @@ class Node:
             time.sleep(0.2)
 
     def describe(self, failure: Failure) -> Trouble:
-        return {
-            "kind": failure.kind,
-            "cause": self._journal.mask(failure.cause),
-            "remedy": failure.remedy,
-            "tail": [self._journal.mask(line) for line in failure.tail] or self._journal.tail(),
-        }
+        return self._reporter.describe(failure)
 
     def _install(self, manifest: Manifest) -> None:
         self._link.tell(stage="installing")
@@ -161,13 +155,11 @@ class Node:
             self._link.tell(stage="starting")
         if exited:
             self._link.report()  # a drain may have closed them, and the orders not say so yet
-        for process in filter(has_crashed, exited):
-            failure = self._failure_of(process, "worker")
+        for process in exited:
             # A VM that fails is deleted undrained, with all that its other processes hold.
-            if not self._has_joined and self._link.orders["wanted"]:
-                raise failure
-            self._journal.system(failure.cause, error=True)
-            self._tell_trouble(failure)
+            if has_crashed(process) and not self._has_joined and self._link.orders["wanted"]:
+                raise ProcessFailure("worker", process.exit)
+            self._reporter.worker_ended(process.exit)
         group = manifest["groups"][self._link.orders["group"]]
         if self._link.orders["wanted"]:
             spec = {
@@ -199,22 +191,5 @@ class Node:
         env = {"PYTHONUNBUFFERED": "1", **self._tmpdir, **self._env, **manifest["env_vars"]}
         if role == "worker" and spec["gpus"] and not spec["worker_class"].endswith("CUDAWorker"):
             env = {**gpus.visible_to(spec["index"], spec["processes"], spec["gpus"]), **env}
-        return DaskProcess(self._runtime, self._home, whole, env, self._log, self._changed)
-
-    def _failure_of(self, process: DaskProcess, role: str) -> Failure:
-        assert process.status is not None
-        started = process.ready is not None
-        return trouble.of_exit(role, process.status, started, self._journal.tail())
-
-    def _log(self, line: str) -> None:
-        self._journal.dask(line)
-        found = trouble.in_line(line)
-        if found:
-            self._tell_trouble(found)
-
-    def _tell_trouble(self, found: Failure) -> None:
-        with self._troubles:  # each process's log has a thread of its own
-            now = time.time()
-            if now - self._last_trouble.get(found.kind, 0) > _TROUBLE_PAUSE:
-                self._last_trouble[found.kind] = now
-                self._link.tell(trouble={**self.describe(found), "at": now})
+        log, ended = self._reporter.log, self._reporter.worker_ended
+        return DaskProcess(self._runtime, self._home, whole, env, log, self._changed, ended)

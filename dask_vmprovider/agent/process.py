@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import itertools
 import json
@@ -13,10 +14,16 @@ from concurrent.futures import TimeoutError as NoReply
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+from .exits import Exit
 from .steps import Failure, Runtime
 
 _LAUNCH = "import sys; sys.path.append(sys.argv.pop()); import dask_vm_agent.runner as r; r.main()"
 _STOP_SECONDS = 10
+_KEPT_LINES = 2000
+"""A crash prints the calls of every thread."""
+_LAST_SIGNAL = 64
+WORKER_EXIT = "dask-vm-worker-exit "
+"""Begins a nanny's word of its worker's exit, which follows the last lines on standard error."""
 
 
 class DaskProcess:
@@ -28,18 +35,23 @@ class DaskProcess:
         env: Mapping[str, str],
         log: Callable[[str], None],
         changed: threading.Event,
+        worker_ended: Callable[[Exit], None] = lambda ended: None,
     ) -> None:
         self.ready: dict[str, Any] | None = None
         """What the process said of itself, once it has started."""
         self.status: int | None = None
         """Its exit status. Once that is set, ``ready`` is final, so read this first."""
         self._changed = changed
+        self._worker_ended = worker_ended
+        self._lines: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
         self._numbers = itertools.count()
         self._replies: dict[int, Future[Any]] = {}
         self._requests: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
         self._is_open = True
         self._lock = threading.Lock()
+        env = {"PYTHONFAULTHANDLER": "1", **env}  # so that a crash says where it happened
         command, environment = runtime.command(["-c", _LAUNCH, str(home / "agent.zip")], env)
+        self._is_contained = command[0] != runtime.python
         (home / "work").mkdir(exist_ok=True)
         try:
             self._process = subprocess.Popen(
@@ -57,6 +69,16 @@ class DaskProcess:
         self._readers = [_start(self._copy_log, log), _start(self._read_replies, log)]
         _start(self._write_requests, json.dumps(spec))
         _start(self._await_exit)
+
+    @property
+    def exit(self) -> Exit:
+        """How it ended, once ``status`` is set."""
+        assert self.status is not None
+        status, pid = self.status, None if self._is_contained else self._process.pid
+        if self._is_contained and 128 < status <= 128 + _LAST_SIGNAL:  # how Docker says a signal
+            status = 128 - status
+        address = (self.ready or {}).get("address")
+        return Exit(status, pid, list(self._lines), self.ready is not None, address)
 
     def ask(self, operation: str, arguments: Mapping[str, Any], timeout: float) -> Any:
         """Raises OSError if the process is gone, too busy to answer, or fails to."""
@@ -104,7 +126,20 @@ class DaskProcess:
         assert stderr
         with stderr:
             for line in iter(lambda: stderr.readline(1 << 16), ""):
-                log(line.rstrip())
+                text, marker, news = line.rstrip().partition(WORKER_EXIT)
+                if text or not marker:
+                    self._lines.append(text)
+                    log(text)
+                if marker:
+                    self._take_worker_exit(news)
+
+    def _take_worker_exit(self, news: str) -> None:
+        try:
+            ended = Exit(**json.loads(news), lines=list(self._lines))
+        except (ValueError, TypeError):  # tasks write here too
+            return
+        self._lines.clear()
+        self._worker_ended(ended._replace(pid=None) if self._is_contained else ended)
 
     def _read_replies(self, log: Callable[[str], None]) -> None:
         assert self._process.stdout

@@ -98,6 +98,15 @@ class Trouble(TypedDict):
     tail: list[str]
 
 
+class Death(Trouble):
+    """Of a worker. Since version 2."""
+
+    id: str
+    address: str
+    """The worker's, or its nanny's."""
+    status: int
+
+
 class NodeState(TypedDict, total=False):
     stage: str
     generation: str | None
@@ -107,6 +116,8 @@ class NodeState(TypedDict, total=False):
     failure: Trouble
     trouble: Trouble
     """What Dask has survived."""
+    deaths: list[Death]
+    """The latest. Since version 2."""
 
 
 class Report(TypedDict):

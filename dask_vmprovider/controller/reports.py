@@ -14,6 +14,8 @@ class Reports:
         self._state = state
         self._by_host: dict[str, protocol.NodeState] = {}
         self._noted: dict[str, protocol.Trouble] = {}
+        self._deaths: dict[str, set[str]] = {}
+        """The ids of those that have been noted, by host."""
 
     def observe(self, poll: protocol.Poll, reply: protocol.PollReply) -> plan.Observation:
         """Give each claim its latest report. That is no change of the cluster's state."""
@@ -26,6 +28,7 @@ class Reports:
         if len(self._by_host) > 2 * len(state.loads) + 100:
             names = {claim.name for claim in state.claims()}
             self._by_host = {k: v for k, v in self._by_host.items() if claim_name(k) in names}
+            self._deaths = {k: v for k, v in self._deaths.items() if k in self._by_host}
         silent: dict[str, float] = {}
         for name, seconds in reply["silent"].items():
             silent[claim_name(name)] = max(seconds, silent.get(claim_name(name), 0))
@@ -55,9 +58,19 @@ class Reports:
         if trouble and trouble != self._noted.get(claim.name):
             self._noted[claim.name] = trouble
             state.note(plan.reported_error(claim, trouble))
+        self._note_deaths(claim)
         stage = Stage(claim.report["stage"])
         # The scheduler has the last word on whether a worker has joined.
         if stage is Stage.JOINED and claim.stage is not Stage.JOINED and not is_whole:
             stage = Stage.STARTING
         if claim.stage is not Stage.DRAINING:
             state.advance(claim, stage)
+
+    def _note_deaths(self, claim: Claim) -> None:
+        for host in host_names(claim):
+            deaths = self._by_host.get(host, {}).get("deaths")
+            if deaths:
+                for death in deaths:
+                    if death["status"] and death["id"] not in self._deaths.get(host, ()):
+                        self._state.note(plan.reported_error(claim, death))
+                self._deaths[host] = {death["id"] for death in deaths}

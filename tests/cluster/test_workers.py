@@ -6,7 +6,6 @@ import signal
 import pytest
 from distributed import Client
 
-from dask_vmprovider.errors import OutOfMemoryError
 from tests.kit import until
 
 
@@ -36,7 +35,7 @@ def test_a_worker_is_retired_and_then_killed_beside_its_sibling(launch):
         cluster.wait_for_workers(2)
         assert staying in client.nthreads()
         assert client.gather(pieces) == list(range(10))
-    assert type(until(lambda: cluster.errors)[0]) is OutOfMemoryError
+    assert "killed by SIGKILL" in until(lambda: cluster.errors)[0].cause
     assert stages(cluster) == history
 
 

@@ -44,7 +44,7 @@ def test_a_worker_runs_out_of_disk_and_of_memory(cloud, launch, tmp_path):
         memory = noted(cluster, errors.OutOfMemoryError)
         assert memory.vm == name
         assert "more memory" in memory.remedy
-        assert "memory budget" in memory.log[-1]
+        assert "memory_limit of 0.28 GiB" in memory.cause
     assert len(cloud.machines) == 2
     assert_nothing_left(cloud)
 

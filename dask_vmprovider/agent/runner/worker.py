@@ -10,6 +10,7 @@ from distributed.system import MEMORY_LIMIT
 from distributed.utils import import_term
 
 from . import security_of
+from .nanny import report_worker_exits
 
 
 async def start(spec: Mapping[str, Any], operations: object) -> tuple[Any, dict[str, Any]]:
@@ -34,6 +35,7 @@ async def start(spec: Mapping[str, Any], operations: object) -> tuple[Any, dict[
     if spec["worker_class"].endswith("CUDAWorker") and options.get("resources"):
         # It takes them as its command line does.
         options["resources"] = " ".join(f"{k}={v}" for k, v in options["resources"].items())
+    report_worker_exits()
     worker = worker_class(spec["scheduler"], **options)
     await worker
-    return worker, {}
+    return worker, {"address": getattr(worker, "address", None)}
