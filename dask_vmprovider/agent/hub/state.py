@@ -125,6 +125,8 @@ class Hub:
                 "groups": {**old.get("groups", {}), **changes.get("groups", {})},
                 "overrides": {**old.get("overrides", {}), **changes.get("overrides", {})},
             }
+            scripts = {**old.get("script_files", {}), **changes.get("script_files", {})}
+            manifest["script_files"] = {name: file for name, file in scripts.items() if file}
             write_atomically(self.home / "manifest.json", json.dumps(manifest))
             self._watchdog.saw_client(self._clock())
             self._watchdog.saw_work(self._clock())
