@@ -146,7 +146,7 @@ PUBLIC = {"function": function} | {
     for cls in filter(inspect.isclass, GENERATE["API"])
     for name, member in GENERATE["members"](cls).items()
 }
-METHODS = [name for name in vars(Manager) if not name.startswith("_")]
+METHODS = [name for name in dir(Manager) if not name.startswith("_")]
 
 
 def test_results_have_their_types(tmp_path):

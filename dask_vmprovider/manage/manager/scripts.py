@@ -1,0 +1,153 @@
+"""The methods of ``Manager`` that run scripts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import (
+    Any,
+    TextIO,
+)
+
+from dask_vmprovider.manage import (
+    scripts,
+)
+from dask_vmprovider.manage.manager.base import Base, IsAsync, sync_or_async
+from dask_vmprovider.manage.views import (
+    StartedScript,
+)
+from dask_vmprovider.session.jobs import KEEP_OUTPUT, AnyPath
+
+
+class ScriptMethods(Base[IsAsync]):
+    @sync_or_async
+    def run_script(
+        self,
+        /,
+        script: AnyPath,
+        args: Sequence[object] = (),
+        *,
+        files: Iterable[AnyPath] = (),
+        output: str | None = None,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> int:
+        """Run a script on a new cluster, print its output, and delete the cluster.
+
+        Parameters
+        ----------
+        script
+            The path of a Python script. It runs on the scheduler's VM, where ``Client()`` finds
+            the cluster.
+        args
+            Its command-line arguments.
+        files
+            Files and folders to put beside it.
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        adapt
+            The fewest and the most worker VMs, between which the cluster follows the demand.
+        **options
+            Cluster options, which override the manager's.
+
+        Returns
+        -------
+        int
+            The script's exit status.
+        """
+        return self._call(scripts.run, script, args, files, output, adapt, options)
+
+    @sync_or_async
+    def start_script(
+        self,
+        /,
+        script: AnyPath,
+        args: Sequence[object] = (),
+        *,
+        files: Iterable[AnyPath] = (),
+        output: str | None = None,
+        keep_output: float | str = KEEP_OUTPUT,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> StartedScript:
+        """Start a script on a new detached cluster, which removes itself when the script ends.
+
+        Parameters
+        ----------
+        script
+            The path of a Python script. It runs on the scheduler's VM, where ``Client()`` finds
+            the cluster.
+        args
+            Its command-line arguments.
+        files
+            Files and folders to put beside it.
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        keep_output
+            With no ``output``, how long the scheduler's VM then stays for ``script_output``.
+        adapt
+            The fewest and the most worker VMs, between which the cluster follows the demand.
+        **options
+            Cluster options, which override the manager's.
+
+        Returns
+        -------
+        StartedScript
+            The cluster, and what it costs to keep the output on it.
+        """
+        return self._call(scripts.start, script, args, files, output, keep_output, adapt, options)
+
+    @sync_or_async
+    def has_script(self, name: str) -> bool:
+        """Ask a running cluster whether it has been given a script.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+
+        Returns
+        -------
+        bool
+            True if a script runs on it, or has run.
+        """
+        return self._call(scripts.exists, name)
+
+    @sync_or_async
+    def script_output(
+        self,
+        name: str,
+        *,
+        follow: bool = False,
+        timeout: float | str | None = None,
+        output: str | None = None,
+        out: TextIO | None = None,
+        err: TextIO | None = None,
+    ) -> int | None:
+        """Print the output of a cluster's latest script, from its beginning.
+
+        Parameters
+        ----------
+        name
+            The cluster's name or id.
+        follow
+            Go on until the script ends.
+        timeout
+            How long to follow at most.
+        output
+            The URL that the script was started with. It is read if the cluster has gone.
+        out
+            Where its standard output goes. By default ``sys.stdout``.
+        err
+            Where its standard error goes. By default ``sys.stderr``.
+
+        Returns
+        -------
+        int or None
+            Its exit status, or None if it still runs.
+
+        Raises
+        ------
+        WaitTimeoutError
+            If it still runs after ``timeout``. It is left running.
+        """
+        return self._call(scripts.copy_output, name, follow, timeout, output, out, err)
