@@ -146,7 +146,21 @@ class WaitTimeoutError(VMProviderError, TimeoutError):
 
 
 class ClusterEndedError(VMProviderError):
-    """The cluster no longer exists. The message says why it ended."""
+    """The cluster no longer exists. The message says when and why it ended.
+
+    Attributes
+    ----------
+    reason
+        Why it ended, such as "it was closed". Empty if this object has only been detached.
+    earliest
+        With ``latest``, when it ended, in seconds since the epoch. They differ if nobody saw it.
+    latest
+        See ``earliest``.
+    """
+
+    reason: str = ""
+    earliest: float | None = None
+    latest: float | None = None
 
 
 class ClusterExistsError(ConfigurationError):
@@ -155,6 +169,10 @@ class ClusterExistsError(ConfigurationError):
 
 class ClusterNotFoundError(VMProviderError, LookupError):
     """No cluster has this name. The message lists those that are near it."""
+
+
+class ClusterGoneError(ClusterEndedError, ClusterNotFoundError):
+    """The cluster of this name has ended, and the cloud has no VM of it any more."""
 
 
 class RecordError(VMProviderError):

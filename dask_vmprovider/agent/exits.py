@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
 import signal
 import time
+from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from . import missing
@@ -18,6 +20,7 @@ CRASH_HEADING = "Fatal Python error"
 _KERNEL_LOG = "/dev/kmsg"
 _RECENT_SECONDS = 30
 _LAST_LINES = 8
+_LAST_BYTES = 1 << 16
 _NATIVE_CODE = (
     "That is a fault in compiled code. Try another version of the library that was called, or "
     'one thread to a process (worker_options={"nthreads": 1}) in case it is not thread-safe.'
@@ -65,18 +68,23 @@ def explain(role: str, ended: Exit) -> Failure:
     return found
 
 
-def explain_script(status: int, pid: int | None, stderr: str) -> str:
-    """A line to add to the output of a script that has ended, or "" if there is nothing to add.
+def explain_script(stderr: Path, status: int, pid: int | None, vm: str = "") -> None:
+    """Add to a script's standard error why it ended, unless its own last words say enough.
 
-    ``status`` is negative for a signal, and ``stderr`` is the end of its standard error.
+    ``status`` is negative for a signal.
     """
-    if status < 0:
-        found: Failure | None = _by_signal("script", Exit(status, pid))
-    else:
-        # An exception that came from a worker has been explained there.
-        is_new = status and not re.search(r"\bVM \S+ ?.*: The ", stderr[-4000:])
-        found = missing.in_traceback(stderr) if is_new else None
-    return f"{found.cause} {found.remedy}" if found else ""
+    # On a full disk the status must still be given.
+    with contextlib.suppress(OSError), stderr.open("a+b") as log:
+        log.seek(max(0, log.tell() - _LAST_BYTES))
+        said = log.read().decode(errors="replace")
+        if status < 0:
+            found: Failure | None = _by_signal("script", Exit(status, pid))
+        else:
+            found = missing.in_traceback(said) if status else None
+        if found:
+            where = f"VM {vm}" if vm else "The scheduler's VM"
+            start = "\n" if said[-1:] not in "\n" else ""
+            log.write(f"{start}dask-vm: {where}: {found.cause} {found.remedy}\n".encode())
 
 
 def _by_signal(role: str, ended: Exit) -> Failure:

@@ -17,6 +17,11 @@ LONGEST_LINE = 2000
 _LARGEST_BATCH = 3 << 20
 """In bytes of JSON. The hub would refuse a much larger report, and so every later one."""
 _LEVEL = re.compile(r" - (DEBUG|INFO|WARNING|ERROR|CRITICAL) - ")
+_ERROR_START = re.compile(r"Traceback|Fatal Python error|(Current thread|Thread) 0x")
+_ERROR_GOES_ON = re.compile(
+    r"\s|$|(Key|State|Task|Exception|Traceback):"  # the fields of Dask's "Compute Failed"
+    r"|During handling of the above|The above exception was"
+)
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -27,12 +32,13 @@ def printable(line: str) -> str:
 
 class Journal:
     def __init__(self) -> None:
+        self.has_new_error = threading.Event()
         self._secrets: list[str] = []
         self._unsent: collections.deque[tuple[float, str, bool, str]] = collections.deque(
             maxlen=1000
         )
         self._tail: collections.deque[str] = collections.deque(maxlen=TAIL_LINES)
-        self._in_error = False
+        self._is_in_error = False
         self._lock = threading.Lock()
 
     def hide(self, secrets: Iterable[str]) -> None:
@@ -56,15 +62,17 @@ class Journal:
             print(f"dask-vm: {line}", flush=True)
 
     def dask(self, line: str) -> None:
+        """A line of a Dask process's, which may be one of the several that make up an error."""
         level = _LEVEL.search(line)
         if level:
-            self._in_error = level.group(1) in ("ERROR", "CRITICAL")
-        elif line.startswith("Traceback"):
-            self._in_error = True
-        self._add("dask", self._in_error, line)
-        # A traceback ends with its first line that is not indented.
-        if not level and line[:1].strip() and not line.startswith("Traceback"):
-            self._in_error = False
+            self._is_in_error = is_error = level.group(1) in ("ERROR", "CRITICAL")
+        elif _ERROR_START.match(line):
+            self._is_in_error = is_error = True
+        else:
+            is_error = self._is_in_error and bool(line)
+            # A traceback ends with its first line that is not indented.
+            self._is_in_error &= bool(_ERROR_GOES_ON.match(line))
+        self._add("dask", is_error, line)
 
     def tail(self) -> list[str]:
         with self._lock:
@@ -88,4 +96,6 @@ class Journal:
         with self._lock:
             self._unsent.append((time.time(), source, error, line))
             self._tail.append(line)
+        if error:
+            self.has_new_error.set()
         return line

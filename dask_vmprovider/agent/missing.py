@@ -53,6 +53,8 @@ def in_text(text: str) -> Failure | None:
 def in_traceback(text: str) -> Failure | None:
     """What is missing, by the traceback that a process printed as its last words."""
     _, _, last = text.rpartition("Traceback (most recent call last):")
+    if re.search(r"(?m)^(distributed\S*: |RuntimeError: )?VM \S+: ", last):
+        return None  # it came from a worker or the scheduler, and was explained there
     said = "\n".join(line for line in last.splitlines() if not line.startswith(" "))
     path = re.search(r"(?m)^FileNotFoundError: \[Errno 2\] [^:]*: '(.*)'$", said)
     if path:

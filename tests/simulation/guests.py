@@ -50,7 +50,7 @@ class Scheduler:
     def ask(self, operation, arguments, timeout):
         if self._kernel.now < self.blocked_until:
             raise TimeoutError
-        if operation == "report":
+        if operation in ("report", "vm_is_going"):
             return {}
         self.leaving = arguments["leaving"]
         drains = {name: self._drain(name) for name in sorted(self.leaving)}

@@ -7,6 +7,7 @@ import threading
 from typing import Any, Iterable, Sequence
 
 from ..journal import LONGEST_LINE
+from .tail import tail
 
 PER_VM = 1 << 20
 IN_ALL = 32 << 20
@@ -43,10 +44,12 @@ class Logs:
         since: float | None = None,
         until: float | None = None,
         errors_only: bool = False,
+        containing: str = "",
+        size: int | None = None,
     ) -> dict[str, list[tuple[float, str, bool, str]]]:
         with self._lock:
             kept = {k: list(v) for k, v in self._lines.items() if names is None or k in names}
-        return {
+        found = {
             name: [
                 entry
                 for entry in entries
@@ -54,9 +57,11 @@ class Logs:
                 and (since is None or entry[0] > since)
                 and (until is None or entry[0] <= until)
                 and (entry[2] or not errors_only)
+                and containing in entry[3]
             ]
             for name, entries in kept.items()
         }
+        return found if size is None else tail(found, size)
 
     def _trim(self, name: str, budget: int) -> None:
         while self._sizes[name] > budget:
