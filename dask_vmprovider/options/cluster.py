@@ -33,8 +33,13 @@ class Options(EnvironmentOptions):
     """Whether the VMs are processes on this computer, and so share its platform."""
 
     n_workers: int = option(
-        0, values.vm_count, "How many worker VMs to start with. At most 10,000."
+        0,
+        values.vm_count_or_range,
+        """How many worker VMs to start with, 10,000 at most. A range such as `[2, 20]` (as text,
+        `2:20`) starts with the first number, and then adapts between the two.""",
     )
+    adapt_range: tuple[int, int] | None = None
+    """The minimum and the maximum, if ``n_workers`` was given as a range."""
     name: str | None = option(None, parse.text, "The cluster's name. By default `dask-ID`.")
     wait_for_workers: bool | int | float = option(
         True,
@@ -217,6 +222,10 @@ class Options(EnvironmentOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        counts: Any = self.n_workers
+        if isinstance(counts, tuple):
+            object.__setattr__(self, "n_workers", counts[-2])
+            object.__setattr__(self, "adapt_range", (counts[0], counts[-1]))
         if self.protocol and (self.protocol == "tls") != bool(self.security):
             raise ConfigurationError(
                 f"protocol={self.protocol!r} contradicts security={bool(self.security)}.",
@@ -236,6 +245,15 @@ class Options(EnvironmentOptions):
             except ValueError as error:
                 raise ConfigurationError(f"The port in scheduler_options {error}.") from None
             object.__setattr__(self, "scheduler_options", keywords)
+
+    def as_arguments(self) -> dict[str, Any]:
+        arguments = super().as_arguments()
+        if self.adapt_range:
+            least, most = self.adapt_range
+            arguments["n_workers"] = parse.plain(
+                values.vm_count_or_range([least, self.n_workers, most])
+            )
+        return arguments
 
     @property
     def workers_to_await(self) -> int:

@@ -116,7 +116,8 @@ class Declared:
 
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:
-        return {field.name: field.metadata["declaration"] for field in dataclasses.fields(cls)}
+        fields = dataclasses.fields(cls)
+        return {field.name: field.metadata["declaration"] for field in fields if field.metadata}
 
     @classmethod
     def having(cls, trait: _Trait) -> list[str]:
@@ -181,6 +182,19 @@ class Declared:
     def overridden(self, chosen: Mapping[str, Any]) -> Self:
         """A copy for a process that attaches with ``overridable`` options of its own."""
         return dataclasses.replace(self, **chosen)
+
+    def for_start(self) -> Self:
+        """The options that a new cluster runs with. This may look things up, warn and refuse.
+
+        Only a start calls it, so that nothing here can stand in the way of deleting a cluster.
+        """
+        return self
+
+    def _with(self, **changes: Any) -> Self:
+        """A copy that still knows which options the user gave."""
+        copy = dataclasses.replace(self, **changes)
+        object.__setattr__(copy, "_stated", vars(self).get("_stated"))
+        return copy
 
     def as_arguments(self) -> dict[str, Any]:
         """What differs from the defaults and is no secret, as JSON for ``from_arguments``."""

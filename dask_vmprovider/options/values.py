@@ -33,6 +33,22 @@ gpus = parse.integer(0, 256)
 _LARGEST_DISK_GB = 65_536
 
 
+def vm_count_or_range(value: Any) -> int | tuple[int, ...]:
+    """A count, ``[minimum, maximum]`` or ``[minimum, initial, maximum]``. Text may be "2:20"."""
+    if isinstance(value, str) and (listed := re.fullmatch(r"\s*\[(.*)\]\s*", value)):
+        value = listed[1].split(",")
+    elif isinstance(value, str) and ":" in value:
+        value = value.split(":")
+    if not isinstance(value, list | tuple):
+        return vm_count(value)
+    if len(value) not in (2, 3):
+        raise ValueError("must be a count, or a minimum and a maximum to adapt between: [2, 20]")
+    counts = tuple(map(vm_count, value))
+    if list(counts) != sorted(counts):
+        raise ValueError("must give the minimum first and the maximum last, as in [2, 20]")
+    return (counts[0], counts[-1]) if counts[0] == counts[-2] else counts
+
+
 def disk_size(value: Any) -> int:
     size = parse.gigabytes(value)
     if size > _LARGEST_DISK_GB:

@@ -134,6 +134,8 @@ def _own_options(record: store.Record, options_class: type[Options]) -> Options:
 
 def _differs(record: store.Record, own: Options, name: str, value: Any) -> bool:
     """Whether the record shows that the cluster was not started with this value."""
+    if name == "n_workers":  # a range is kept in two fields
+        return bool(parse.plain(value) != own.as_arguments().get(name, 0))
     try:
         asked = dataclasses.replace(own, **{name: value})
     except ConfigurationError:
@@ -155,11 +157,12 @@ def _fixed_at_start(
     if own.declarations()[name].secret:
         started = f"another value of {name}"
     else:
-        started = f"{name}={parse.plain(getattr(own, name))!r}, not {parse.plain(value)!r}"
+        its = own.as_arguments().get(name, parse.plain(getattr(own, name)))
+        started = f"{name}={its!r}, not {parse.plain(value)!r}"
     return ConfigurationError(
         f"The cluster {record.cluster.name!r} was started with {started}, and attaching cannot "
         "change that.",
-        "Leave it out, and call scale()."
+        "Leave it out, and call scale() or adapt()."
         if name == "n_workers"
         else f"Leave {name} out, or start a new cluster with it.",
     )
