@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import time
-from typing import Any, Iterator, Mapping
+from typing import Any, ContextManager, Iterator, Mapping
 
 import cloudpickle  # type: ignore[import-untyped]
 from distributed import Scheduler
@@ -43,10 +43,17 @@ _EVERY_WORKER = "*"
 _LATE_SECONDS = 5
 
 
+def is_a_tasks(client: str) -> bool:
+    """Whether a task made this client. Its id is ``CLASS-NAME-UUID``."""
+    return client.split("-")[1:2] == ["worker"]
+
+
 class Activity:
     def __init__(self, scheduler: Scheduler) -> None:
         self.running = 0
         """How many calls the scheduler itself is running or relaying."""
+        self.submissions = 0
+        """How many graphs have come from clients other than the tasks' own."""
         self._scheduler = scheduler
         self._changes = 0
         self._relayed: collections.Counter[str] = collections.Counter()
@@ -61,7 +68,7 @@ class Activity:
                 handlers[name] = calls.watched(handler, self._note)
         # A large graph takes long to unpack, before any of its tasks exists.
         streams = scheduler.stream_handlers
-        streams["update-graph"] = calls.watched(streams["update-graph"], self._count)
+        streams["update-graph"] = calls.watched(streams["update-graph"], self._count_graph)
         scheduler.extensions[calls.NAME] = self
         # Through the scheduler it reaches every class of worker, and each that a nanny restarts.
         # By value, since a worker that the user starts by hand has no agent to import it from.
@@ -105,6 +112,10 @@ class Activity:
         finally:
             self.running -= 1
             self._changes += 1
+
+    def _count_graph(self, arguments: Mapping[str, Any]) -> ContextManager[None]:
+        self.submissions += not is_a_tasks(arguments["client"])
+        return self._count(arguments)
 
     @contextlib.contextmanager
     def _count_relayed(self, arguments: Mapping[str, Any]) -> Iterator[None]:

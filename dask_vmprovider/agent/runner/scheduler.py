@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
 import itertools
@@ -13,12 +14,14 @@ from distributed import Scheduler
 
 from ..protocol import Demand, Overview
 from . import insight, security_of
-from .activity import Activity
+from .activity import Activity, is_a_tasks
 from .drain import Drains, claim_of
 from .modules import ModuleWatch
+from .scatters import Scatters
 
 _SAMPLE = 2000
 _UNKNOWN_TASK_SECONDS = 0.5  # as Dask assumes
+_BOOT_TIMEOUT = 600
 
 
 async def start(
@@ -36,8 +39,10 @@ async def start(
     scheduler: Any = Scheduler(**{**options, **spec["options"]})
     # Before it listens, since workers may be waiting for it.
     drains, activity = Drains(scheduler), Activity(scheduler)
+    # Around Activity's handler, since waiting for a worker is demand and not yet work.
+    scatters = Scatters(scheduler, spec.get("boot_timeout", _BOOT_TIMEOUT))
     await scheduler
-    operations["overview"] = lambda leaving: _overview(scheduler, drains, activity, leaving)
+    operations["overview"] = functools.partial(_overview, scheduler, drains, activity, scatters)
     operations["cordon"] = drains.cordon
     operations.update(insight.operations(scheduler, spec["secrets"]))
     operations["forget_changed_modules"] = ModuleWatch().forget_changed
@@ -54,14 +59,14 @@ async def start(
 
 
 def _overview(
-    scheduler: Scheduler, drains: Drains, activity: Activity, leaving: list[str]
+    scheduler: Scheduler, drains: Drains, activity: Activity, scatters: Scatters, leaving: list[str]
 ) -> Overview:
     drains.update(set(leaving))
     # An open connection proves nothing when a laptop sleeps. Heartbeats do.
     heartbeats = [
         client.last_seen
         for name, client in scheduler.clients.items()
-        if name in scheduler.client_comms and not name.startswith("Client-worker")
+        if name in scheduler.client_comms and not is_a_tasks(name)
     ]
     return {
         "workers": {
@@ -79,16 +84,18 @@ def _overview(
             for worker in scheduler.workers.values()
         },
         "drains": drains.states,
-        "demand": _demand(scheduler),
+        "demand": _demand(scheduler, scatters),
         "activity": activity.counter(),
         "calls": activity.running,
         "client_silence": max(0, time.time() - max(heartbeats)) if heartbeats else None,
     }
 
 
-def _demand(scheduler: Scheduler) -> list[Demand]:
+def _demand(scheduler: Scheduler, scatters: Scatters) -> list[Demand]:
     """The tasks that could run now, by the resources that they ask for."""
     demand: dict[tuple[Any, ...], Demand] = {}
+    if scatters.need_a_worker:
+        demand[()] = {"resources": {}, "tasks": 1, "seconds": _UNKNOWN_TASK_SECONDS}
     pools: list[Any] = [scheduler.queued, scheduler.unrunnable]
     pools += [worker.processing for worker in scheduler.workers.values()]
     for pool in filter(None, pools):
