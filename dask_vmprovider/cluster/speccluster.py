@@ -24,6 +24,8 @@ from tornado.ioloop import IOLoop
 
 from dask_vmprovider._support import exits
 from dask_vmprovider._support.threads import in_thread
+from dask_vmprovider.agent.runner.addresses import OUTSIDE
+from dask_vmprovider.cluster import addresses
 from dask_vmprovider.cluster.interfaces import VMInterface
 from dask_vmprovider.controller import commands
 from dask_vmprovider.controller.core import Role
@@ -52,6 +54,11 @@ class SessionCluster(SpecCluster):
         session.on_end, session.on_change = self._on_end, self._on_change
         self._connected_to: str | None = None
         """The address of the hub whose scheduler Dask is connected to."""
+        self._route: addresses.Route | None = None
+        self._worker_names: dict[str, str] = {}
+        """By address, for the workers that have left the scheduler."""
+        self._close_deletes = session.role is Role.FOUNDER
+        self._shutdown_on_close: bool | None = None
         self._connecting = asyncio.Lock()
         self._stopping_loop = threading.RLock()
         self._interfaces: dict[str, VMInterface] = {}
@@ -61,6 +68,8 @@ class SessionCluster(SpecCluster):
             for each in map(logging.getLogger, ("dask_vmprovider", "distributed")):
                 self._silence.callback(each.setLevel, each.level)
                 each.setLevel(level)
+        # Upstream's exit hook gives up after 10 s, and needs thread pools that are gone. Ours
+        # runs first, and leaves it a closed cluster.
         exits.register(self._at_exit)
         try:
             super().__init__(  # type: ignore[no-untyped-call]
@@ -70,8 +79,7 @@ class SessionCluster(SpecCluster):
                 loop=loop,
                 security=_client_security(session.record.dask_keys),
                 name=session.record.cluster.name,
-                # Upstream's exit hook gives up after 10 s, and needs thread pools that are gone.
-                shutdown_on_close=False,
+                shutdown_on_close=session.options.shutdown_on_close,
             )
         except LeakError:
             self._loop_runner.stop()
@@ -115,8 +123,29 @@ class SessionCluster(SpecCluster):
         return self._session.snapshot().loads.keys() & self.workers.keys()
 
     @property
+    def shutdown_on_close(self) -> bool:
+        """Whether the cluster is deleted if Python exits without ``close()``.
+
+        Set it to False to leave the cluster running, under its idle timeout and its lifetime.
+        """
+        if self._shutdown_on_close is not None:
+            return self._shutdown_on_close
+        session = self._session
+        stays = session.options.detached or session.control.status().paused
+        return session.role is Role.FOUNDER and not stays
+
+    @shutdown_on_close.setter
+    def shutdown_on_close(self, value: bool | None) -> None:
+        self._shutdown_on_close = (
+            None if value is None else checked("shutdown_on_close", parse.boolean, value)
+        )
+
+    @property
     def scheduler_address(self) -> str:
-        """The address that a ``Client`` connects to. A paused cluster has none, and raises."""
+        """The address that a ``Client`` connects to. A paused cluster has none, and raises.
+
+        In this process and in the cluster's tasks, ``Client(address)`` finds the keys by itself.
+        """
         if self.status is Status.paused:
             raise commands.paused()
         return super().scheduler_address
@@ -246,7 +275,7 @@ class SessionCluster(SpecCluster):
             scheduler.external_address, connection_args=self.security.get_connection_args("client")
         )
         try:
-            await asyncio.wait_for(Cluster._start(self), 60)
+            await asyncio.wait_for(self._introduce(scheduler.address), 60)
         except OSError as error:
             session.check()
             raise UnreachableError(
@@ -254,14 +283,33 @@ class SessionCluster(SpecCluster):
                 "If you passed a Security, check that one authority signed all its certificates.",
             ) from error
 
+    async def _introduce(self, private_address: str) -> None:
+        """Start following the scheduler, and let clients find it by either of its addresses."""
+        cluster, address = self._session.record.cluster, self.scheduler_comm.address
+        await self.scheduler_comm.set_metadata(keys=[OUTSIDE, address], value=True)
+        await Cluster._start(self)
+        route = addresses.Route(cluster.id, cluster.name, address, private_address, self.security)
+        addresses.register(route)
+        self._route = route
+
+    def _worker_name(self, name_or_address: str) -> str:
+        """Dask's own methods and errors give a worker by its address."""
+        present = self.scheduler_info["workers"].get(name_or_address)
+        if present:
+            return str(present["name"])
+        return self._worker_names.get(name_or_address, name_or_address)
+
     async def _correct_state_internal(self) -> None:
         """The controller reconciles by itself."""
         self._correct_state_waiting = None
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         # Upstream closes lost workers, the controller's job, and trips over a late "remove".
-        if op != "remove" or msg in self.scheduler_info["workers"]:
-            Cluster._update_worker_status(self, op, msg)
+        if op == "remove":
+            if msg not in self.scheduler_info["workers"]:
+                return
+            self._worker_names[msg] = self._worker_name(msg)
+        Cluster._update_worker_status(self, op, msg)
 
     async def _close(self) -> None:
         # Upstream needs a live scheduler, stops at its first error and ignores a start under way.
@@ -274,7 +322,7 @@ class SessionCluster(SpecCluster):
 
     def _letting_go(self, timeout: float | str | None) -> Callable[[], None]:
         session, closing = self._session, self._closing("it was closed", timeout)
-        is_owner = session.role is Role.FOUNDER and session.phase is not Phase.DETACHED
+        is_owner = self._close_deletes and session.phase is not Phase.DETACHED
         if is_owner or session.phase is Phase.CLOSING:
             return closing
         return lambda: close.detach(session, for_good=False)
@@ -325,6 +373,9 @@ class SessionCluster(SpecCluster):
 
     async def _close_comms(self) -> None:
         self._connected_to = None
+        if self._route:
+            addresses.unregister(self._route)
+            self._route = None
         self._adaptive = None  # upstream would stop it, and a detached cluster needs it
         if self._watch_worker_status_comm:
             self._watch_worker_status_comm.abort()  # closing would wait for a dead peer
@@ -343,10 +394,8 @@ class SessionCluster(SpecCluster):
 
     def _at_exit(self) -> None:
         self.status = Status.closed
-        session, options = self._session, self._session.options
-        is_founder, deletes = session.role is Role.FOUNDER, options.shutdown_on_close
-        if deletes is None:
-            deletes = is_founder and not (options.detached or session.control.status().paused)
+        session = self._session
+        is_founder, deletes = session.role is Role.FOUNDER, self.shutdown_on_close
         has_failed_to_start = is_founder and session.phase in (Phase.NEW, Phase.STARTING)
         if session.phase is not Phase.DETACHED and (
             deletes or has_failed_to_start or session.phase is Phase.CLOSING

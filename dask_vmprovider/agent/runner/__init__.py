@@ -18,6 +18,11 @@ from typing import IO, Any, Callable, Mapping
 
 _CLOSING_SECONDS = 8
 _OPEN_FILES = 1 << 20
+_FOR_TASKS = {
+    "distributed.client.security-loader": f"{__name__}.addresses.load_security",
+    # As get_client() names its own, so that one left open is not taken for the user's.
+    "client-name": "worker",
+}
 
 
 def main() -> None:
@@ -31,6 +36,7 @@ def main() -> None:
     import dask.config
 
     # Before distributed, which reads some settings as it is imported.
+    dask.config.set(_FOR_TASKS if spec["role"] == "worker" else {})
     dask.config.set(spec["dask_config"])
     role = importlib.import_module("." + spec["role"], __name__)
     asyncio.run(_run(role.start, spec, requests, replies))
