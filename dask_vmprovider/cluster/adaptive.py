@@ -9,15 +9,24 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
+import distributed
+
+from dask_vmprovider.cluster import settings
 from dask_vmprovider.controller.commands import Adapt
 from dask_vmprovider.controller.demand import DEFAULT_MAXIMUM, Policy
 from dask_vmprovider.controller.state import GroupSpec
 from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.model import WORKER, vm_name
 from dask_vmprovider.options import parse, values
-from dask_vmprovider.options.declare import Declared, option
+from dask_vmprovider.options.cluster import Options
+from dask_vmprovider.options.declare import Declared, checked, option
 from dask_vmprovider.session.core import Session
+
+_SETTINGS = ("minimum", "maximum", "interval", "wait-count", "target-duration")
+"""Under ``distributed.adaptive``."""
 
 
 def _finite(parser: Callable[[Any], int]) -> Callable[[Any], int]:
@@ -41,7 +50,7 @@ class AdaptOptions(Declared):
     maximum_memory: int | None = option(None, parse.size, "The most memory.")
     interval: float = option(1, parse.duration, "The time between two looks at the demand.")
     wait_count: int | None = option(
-        None, parse.integer(1), "For how many looks a VM must be idle. By default two boots' worth."
+        None, parse.count, "For how many looks a VM must be idle. By default two boots' worth."
     )
     target_duration: float | None = option(
         None, parse.duration, "How long the waiting work should take. By default one boot."
@@ -56,7 +65,20 @@ def vms_for(spec: GroupSpec, cores: int, memory: int, rounding: Callable[[float]
         raise ConfigurationError(
             "Cores and memory cannot be counted before the cluster has started.", "Await it first."
         )
-    return rounding(max(cores / spec.threads_per_vm, memory / spec.offerings[0].memory))
+    return rounding(max(cores / spec.threads_per_vm, memory / _memory_per_vm(spec)))
+
+
+def _memory_per_vm(spec: GroupSpec) -> float:
+    """The machine's, or less if the workers have a ``memory_limit``."""
+    machine, limit = spec.offerings[0].memory, spec.group.worker_options.get("memory_limit")
+    if limit in (None, "auto"):
+        return machine
+    try:
+        size = float(limit)
+    except ValueError:
+        size = checked("memory_limit", parse.size, limit)
+    each = size * machine if size <= 1 else size  # up to 1 it is a share, and 0 is no limit
+    return min(machine, each * spec.group.processes) or machine
 
 
 def within_limit(vms: int) -> int:
@@ -68,8 +90,19 @@ def within_limit(vms: int) -> int:
     return vms
 
 
-def policy_from(arguments: Mapping[str, Any], spec: GroupSpec) -> Policy:
-    asked = AdaptOptions.from_arguments(arguments)
+def policy_from(arguments: Mapping[str, Any], spec: GroupSpec, options: Options) -> Policy:
+    """From ``adapt()``'s keywords, and from Dask's settings for those that are left out."""
+    arguments = dict(arguments)
+    _check_class(arguments.pop("Adaptive", None))
+    _check_worker_key(arguments.pop("worker_key", None))
+    given = AdaptOptions.parsed(arguments)
+    # maximum_cores and maximum_memory are other ways to give the maximum, and so for the minimum.
+    configured = {
+        name: value
+        for name, value in _configured(options).items()
+        if not any(keyword.startswith(name) for keyword in given)
+    }
+    asked = AdaptOptions.from_arguments(configured | given)
     minimum = max(
         asked.minimum, vms_for(spec, asked.minimum_cores, asked.minimum_memory, math.ceil)
     )
@@ -79,12 +112,62 @@ def policy_from(arguments: Mapping[str, Any], spec: GroupSpec) -> Policy:
     if asked.maximum_memory is not None:
         maxima.append(vms_for(spec, 0, asked.maximum_memory, math.floor))
     maximum = within_limit(min(maxima, default=max(DEFAULT_MAXIMUM, minimum)))
+    if "minimum" in configured and "maximum" not in configured:
+        minimum = min(minimum, maximum)
     if minimum > maximum:
+        origin = " (distributed.adaptive.maximum)" * ("maximum" in configured)
         raise ConfigurationError(
-            f"The minimum of {minimum} VMs is above the maximum of {maximum}.", "Change one."
+            f"The minimum of {minimum} VMs is above the maximum of {maximum}{origin}.",
+            "Change one.",
         )
-    cool_down = asked.wait_count * asked.interval if asked.wait_count else None
+    cool_down = None if asked.wait_count is None else max(1, asked.wait_count) * asked.interval
     return Policy(minimum, maximum, asked.interval, cool_down, asked.target_duration)
+
+
+def _configured(options: Options) -> dict[str, Any]:
+    found, declared = {}, AdaptOptions.declarations()
+    for word in _SETTINGS:
+        key, name = f"distributed.adaptive.{word}", word.replace("-", "_")
+        value = settings.chosen(key, options)
+        try:
+            if value is not None:
+                found[name] = declared[name].parse(value)
+        except ValueError as error:
+            raise ConfigurationError(f"Dask's setting {key} {error}. It is {value!r}.") from None
+    return found
+
+
+def _check_class(given: Any) -> None:
+    if given not in (None, distributed.Adaptive, Adaptive):
+        raise ConfigurationError(
+            f"adapt() cannot use Adaptive={getattr(given, '__name__', given)}: the policy runs "
+            "in the cluster's controller, which may be in another process.",
+            "Leave Adaptive out. For a policy of your own, call scale() from your own loop.",
+        )
+
+
+def _check_worker_key(key: Any) -> None:
+    """Workers with one key are to go together, which holds unless they are on different VMs."""
+    if key is None:
+        return
+    remedy = "Leave worker_key out: a VM's workers always go together."
+    workers = [
+        SimpleNamespace(
+            name=vm_name("0", WORKER, number),
+            host=host,
+            address=f"tls://{host}:4000{number}",
+            nanny=f"tls://{host}:4100{number}",
+        )
+        for number, host in enumerate(("10.0.0.2", "10.0.0.3"))
+    ]
+    try:
+        joins_vms = len(set(map(key, workers))) == 1
+    except Exception as error:
+        cause = f"worker_key may only use a worker's name, host or address. It raised {error!r}."
+        raise ConfigurationError(cause, remedy) from error
+    if joins_vms:
+        cause = "worker_key groups the workers of several VMs, but each VM goes by itself."
+        raise ConfigurationError(cause, remedy)
 
 
 class Adaptive:
@@ -107,19 +190,30 @@ class Adaptive:
         self._session = session
         self._group = group
         self._policy = policy
+        self._is_over = False
+        """Whether this process has stopped it, or replaced it by ``scale`` or ``adapt``."""
+
+    @property
+    def state(self) -> str:
+        """One of "starting", "running" and "stopped"."""
+        control = self._session.control
+        if self._is_over or control.ended:
+            return "stopped"
+        now = self._session.snapshot()
+        if now.groups[self._group].policy == self._policy:
+            return "running"
+        return "starting" if now.status.open_commands else "stopped"
 
     @property
     def periodic_callback(self) -> bool:
         """Whether it is running, under the name that Dask's widgets look for."""
-        if self._session.control.ended:
-            return False
-        return self._session.snapshot().groups[self._group].policy == self._policy
+        return self.state != "stopped"
 
     def stop(self) -> None:
         """Keep the group at its present size."""
-        control = self._session.control
-        if self.periodic_callback or (control.status().open_commands and not control.ended):
+        if self.state != "stopped":
             self._session.submit(Adapt(self._group, None))
+        self._is_over = True
 
     def __repr__(self) -> str:
         return f"<Adaptive {self._group}: {self.minimum} to {self.maximum} VMs>"

@@ -16,7 +16,7 @@ from tornado.ioloop import IOLoop
 
 from dask_vmprovider import environment
 from dask_vmprovider._support.deadline import Deadline
-from dask_vmprovider.cluster import awaitable
+from dask_vmprovider.cluster import awaitable, settings
 from dask_vmprovider.cluster.scaling import ScalingCluster
 from dask_vmprovider.controller.claims import Event
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
@@ -71,8 +71,8 @@ class VMCluster(ScalingCluster):
     loop
         The event loop to use, as for any Dask cluster.
     **options
-        See docs/options.md. Each can also come from a ``DASK_VMPROVIDER__*`` variable or from
-        ``vmprovider:`` in Dask's YAML.
+        The cluster's options, which ``help()`` on a cloud's class lists. Each can also come from a
+        ``DASK_VMPROVIDER__*`` variable or from ``vmprovider:`` in Dask's YAML.
     """
 
     options_class: ClassVar[type[Options]]
@@ -111,7 +111,7 @@ class VMCluster(ScalingCluster):
         if len(place) > len(self.positional) or options.keys() & self.positional[: len(place)]:
             raise ConfigurationError("The arguments cannot be told apart.", "Give each by name.")
         options |= zip(self.positional, place, strict=False)
-        parsed = self.options_class.load(options)
+        parsed = self.options_class.load(options).for_start()
         if not parsed.security:
             notices.warn(
                 "With security=False, traffic between the VMs is not encrypted, and any user of "
@@ -364,11 +364,15 @@ class VMCluster(ScalingCluster):
 
     @property
     def dashboard_link(self) -> str:
-        """An address on this computer's loopback, tunnelled over mutual TLS."""
+        """An address on this computer's loopback, tunnelled over mutual TLS.
+
+        It follows Dask's setting ``distributed.dashboard.link``, as a proxy such as JupyterHub's
+        needs.
+        """
         hub = self._session.control.hub()
         if hub is None or self.status is not Status.running:
             return ""
-        return f"http://127.0.0.1:{hub.tunnel('dashboard')}/status"
+        return settings.dashboard_link(hub.tunnel("dashboard"), self.options)
 
     @classmethod
     def get_cloud_init(cls, architecture: str = "x86_64", **options: Any) -> str:

@@ -6,10 +6,11 @@ import asyncio
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from distributed.utils import NoOpAwaitable
+from tornado.ioloop import IOLoop
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.cluster import adaptive, awaitable
@@ -17,6 +18,7 @@ from dask_vmprovider.cluster.speccluster import SessionCluster
 from dask_vmprovider.controller import commands
 from dask_vmprovider.controller.core import Role
 from dask_vmprovider.controller.snapshot import Snapshot
+from dask_vmprovider.controller.state import GroupSpec
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
 from dask_vmprovider.model import SCHEDULER, WORKER, claim_name
 from dask_vmprovider.options import parse, values
@@ -25,10 +27,27 @@ from dask_vmprovider.session import (
     changes,
     waits,
 )
+from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.logs import group_of
 
 
 class ScalingCluster(SessionCluster):
+    def __init__(self, session: Session, asynchronous: bool, loop: IOLoop | None) -> None:
+        self._adapting: dict[str, adaptive.Adaptive] = {}
+        """What the latest ``adapt()`` returned, by group."""
+        self._range = session.options.adapt_range if session.role is Role.FOUNDER else None
+        """From ``n_workers=[2, 20]``, unless the user scales or adapts before the start ends."""
+        if self._range:  # a bad setting of Dask's is refused before there is a VM
+            spec = session.snapshot().groups[WORKER].spec
+            adaptive.policy_from(_bounds(self._range), spec, session.options)
+        super().__init__(session, asynchronous, loop)
+
+    async def _start_once(self) -> None:
+        await super()._start_once()
+        # Only now, or a slow start would lose the workers that it waits for.
+        if self._range:
+            self.adapt(group=WORKER, **_bounds(self._range))
+
     def scale(  # type: ignore[override]
         self,
         n: int = 0,
@@ -62,6 +81,7 @@ class ScalingCluster(SessionCluster):
         enough = adaptive.vms_for(spec, cores, checked("memory", parse.size, size), math.ceil)
         count = max(checked("n", values.vm_count, n), adaptive.within_limit(enough))
         self._session.submit(commands.Scale(group, count, bool(force)))
+        self._supersede(group)
         return cast("awaitable.Nothing", NoOpAwaitable() if self.asynchronous else None)
 
     scale_up = scale
@@ -72,18 +92,30 @@ class ScalingCluster(SessionCluster):
         Parameters
         ----------
         workers
-            The names of VMs, as in ``workers``, or of Dask workers on them.
+            The names of VMs, as in ``workers``, or the names or addresses of Dask workers on them.
+
+        Raises
+        ------
+        ConfigurationError
+            If the cluster has never had one of them. Nothing is deleted then.
         """
-        names = list(map(claim_name, checked("workers", parse.names, workers)))
+        given = checked("workers", parse.names, workers)
+        vms = {each: claim_name(self._worker_name(each)) for each in given}
         self._session.check_running()
         # One that has gone meanwhile is no mistake of the caller's.
-        known = {e.vm for e in self._session.snapshot().history if group_of(e.vm) != SCHEDULER}
-        for name in sorted(set(names) - known):
+        had = {event.vm for event in self._session.snapshot().history}
+        known = {vm for vm in had if group_of(vm) != SCHEDULER}
+        for name in (each for each, vm in vms.items() if vm not in known):
+            if vms[name] in had:
+                raise ConfigurationError(
+                    f"{name!r} is on the scheduler's VM, which cannot be scaled down.",
+                    "Leave it out.",
+                )
             raise ConfigurationError(
                 f"The cluster has had no worker {name!r}.",
                 f"{nearest(name, known)}cluster.workers has their names.",
             )
-        self._session.submit(commands.Release(names))
+        self._session.submit(commands.Release(list(vms.values())))
         return cast("awaitable.Nothing", NoOpAwaitable() if self.asynchronous else None)
 
     def adapt(self, *, group: str | None = None, **bounds: Any) -> adaptive.Adaptive:  # type: ignore[override]
@@ -97,7 +129,10 @@ class ScalingCluster(SessionCluster):
         **bounds
             ``minimum`` and ``maximum`` count VMs, 10,000 at most. ``minimum_cores``,
             ``maximum_cores``, ``minimum_memory`` and ``maximum_memory`` are other ways to say
-            them. ``interval``, ``wait_count`` and ``target_duration`` set the pace.
+            them. ``interval``, ``wait_count`` and ``target_duration`` set the pace. One that is
+            left out comes from ``distributed.adaptive`` in Dask's configuration, if you have
+            changed it there. ``worker_key`` may group workers by VM or more finely, and
+            ``Adaptive`` may only be Dask's own class.
 
         Returns
         -------
@@ -105,19 +140,27 @@ class ScalingCluster(SessionCluster):
             The bounds in VMs, and a way to stop. It is never awaited.
         """
         chosen = changes.worker_group(self._session, group or WORKER)
-        policy = adaptive.policy_from(bounds, chosen.spec)
+        policy = adaptive.policy_from(bounds, chosen.spec, self.options)
         self._session.submit(commands.Adapt(chosen.name, policy))
         from_zero = dataclasses.replace(policy, minimum=0)
         for other in [] if group else self._session.snapshot().worker_groups:
             if other.name != chosen.name and other.policy is None:
                 self._session.submit(commands.Adapt(other.name, from_zero))
-        self._adaptive = adaptive.Adaptive(self._session, chosen.name, policy)
-        return self._adaptive
+        self._supersede(chosen.name)
+        handle = adaptive.Adaptive(self._session, chosen.name, policy)
+        self._adaptive = self._adapting[chosen.name] = handle
+        return handle
+
+    def _supersede(self, group: str) -> None:
+        if group == WORKER:
+            self._range = None
+        if earlier := self._adapting.pop(group, None):
+            earlier._is_over = True
 
     def add_worker_group(
         self,
         name: str,
-        n_workers: int = 0,
+        n_workers: int | Sequence[int] = 0,
         *,
         resources: Mapping[str, float] | None = None,
         **options: Any,
@@ -129,7 +172,7 @@ class ScalingCluster(SessionCluster):
         name
             The group's name, for ``scale`` and ``adapt``.
         n_workers
-            How many VMs to start with, 10,000 at most.
+            How many VMs to start with, 10,000 at most, or a range to adapt in, such as ``[0, 5]``.
         resources
             Dask resources that each worker process offers. Tasks that ask for them run only here.
         **options
@@ -146,11 +189,16 @@ class ScalingCluster(SessionCluster):
             offered = checked("resources", values.resources, resources)
             keywords = {**group.worker_options, "resources": offered}
             group = dataclasses.replace(group, worker_options=keywords)
-        size = checked("n_workers", values.vm_count, n_workers)
+        counts = checked("n_workers", values.vm_count_or_range, n_workers)
+        size, policy = counts if isinstance(counts, int) else counts[-2], None
+        if not isinstance(counts, int):
+            policy = adaptive.policy_from(_bounds(counts), GroupSpec(group), self.options)
 
         def add() -> None:
             changes.add_group(self._session, group)
             self._session.execute(commands.Scale(group.name, size))
+            if policy:
+                self._session.execute(commands.Adapt(group.name, policy))
 
         return cast("awaitable.Nothing", self._blocking(add))
 
@@ -197,6 +245,10 @@ class ScalingCluster(SessionCluster):
             return cast("awaitable.Nothing", _until_cancelled(wait))
         wait(lambda: None)
         return cast("awaitable.Nothing", None)
+
+
+def _bounds(counts: Sequence[int]) -> dict[str, Any]:
+    return {"minimum": counts[0], "maximum": counts[-1]}
 
 
 async def _until_cancelled(wait: Callable[[Callable[[], None]], None]) -> None:
