@@ -22,7 +22,7 @@ class EC2Cluster(VMCluster):
     >>> with EC2Cluster(n_workers=4) as cluster, cluster.get_client() as client:
     ...     client.submit(sum, [1, 2]).result()
 
-    docs/options.md lists the options.
+    Its keywords are the cluster's options, and its methods are those of ``VMCluster``.
     """
 
     options_class = EC2Options

@@ -94,7 +94,7 @@ class Diagnostics:
         if trial.missing:
             raise PermissionDeniedError(
                 f"The credentials lack {', '.join(trial.missing)}.",
-                "Have the policy in docs/ec2.md granted.",
+                "Have those actions allowed in an IAM policy of your user or role.",
             )
         tried = "Listing and launching pass" if self._chosen else "Listing passes"
         return f"{tried} a dry run. Terminating and IAM cannot be tried without a cluster."

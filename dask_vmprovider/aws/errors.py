@@ -62,7 +62,7 @@ _TABLE: tuple[tuple[str, type[VMProviderError], str, str], ...] = (
         "UnauthorizedOperation AccessDenied AccessDeniedException",
         errors.PermissionDeniedError,
         "The AWS credentials lack the permission {permission}",
-        "Have it granted: docs/ec2.md lists all that a cluster needs.",
+        "Have it granted. `dask-vm doctor` looks for others that you lack.",
     ),
     (
         "AuthFailure.ServiceLinkedRoleCreationNotPermitted",
@@ -173,7 +173,8 @@ _ROWS = {code: row for row in _TABLE for code in row[0].split()}
 
 _KMS = (
     "Most often the disk's KMS key cannot be used. Check that the key is enabled, and that its "
-    "policy and the launcher's allow the kms: actions in docs/ec2.md."
+    "policy and the launcher's allow kms:CreateGrant, kms:Decrypt, kms:DescribeKey, "
+    "kms:GenerateDataKeyWithoutPlaintext and kms:ReEncrypt*."
 )
 _DEATHS = {
     "InternalError": _KMS,

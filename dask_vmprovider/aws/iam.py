@@ -321,7 +321,7 @@ def check_control(
         raise PermissionDeniedError(
             f"The scheduler's instance profile ({whose}) lacks {', '.join(trial.missing)}, so it "
             "cannot run the workers.",
-            "Grant that to its role (see docs/ec2.md), or leave iam_instance_profile out."
+            "Grant that to its role, or leave iam_instance_profile out."
             if options.iam_instance_profile
             else "Look for a service control policy that denies it, or drop detached=True.",
         )

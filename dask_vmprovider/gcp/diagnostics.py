@@ -59,7 +59,8 @@ def _permissions(project: Project) -> str:
     if lacking := iam.missing(project, options.shape(WORKER), firewall=options.manage_firewall):
         raise PermissionDeniedError(
             f"The credentials lack {', '.join(lacking)}.",
-            "Ask for a role that has them. docs/gcp.md gives the least one.",
+            "Ask for a role that has them. Most are in roles/compute.instanceAdmin.v1, and those "
+            "for firewalls in roles/compute.securityAdmin.",
         )
     return "All that a cluster needs are granted."
 

@@ -292,7 +292,7 @@ _STATUS_TABLE: tuple[tuple[str, type[VMProviderError], str], ...] = (
     (
         "^PERMISSION_DENIED|^HTTP 403",
         errors.PermissionDeniedError,
-        "Ask for the permission in project {project}. docs/gcp.md lists those that are needed.",
+        "Ask for the permission in project {project}. `dask-vm doctor` names any others you lack.",
     ),
     ("^NOT_FOUND", NotFoundError, "Check the option that names it."),
     ("^ALREADY_EXISTS", AlreadyExistsError, "Use another name."),
