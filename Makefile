@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+DOCS := docs
+DOCS_READY := .venv-docs/ready
 # More processes than a small machine has cores, since the tests often wait.
 PYTEST := $(BIN)/python -m pytest -q -n 3 --dist worksteal
 
-.PHONY: demo test test-full lint docs
+.PHONY: demo test test-full lint docs site picture
 
 demo: $(READY)
 	$(BIN)/python examples/local.py
@@ -27,6 +29,23 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/generate.py
+	$(MAKE) site
+
+# Any warning, such as a broken link or anchor, fails the build. Each build is a fresh one, since
+# Sphinx does not look again at an unchanged page whose link has lost its target.
+site: $(DOCS_READY)
+	rm -rf $(DOCS)/_build
+	.venv-docs/bin/sphinx-build --quiet --fail-on-warning $(DOCS) $(DOCS)/_build/html
+	@echo "The manual is in $(DOCS)/_build/html/index.html"
+
+picture: $(READY)
+	$(BIN)/python -m tests.clouds gce -- python docs/record_start.py
+
+# An environment apart, since the tests' VMs install whatever .venv holds.
+$(DOCS_READY): pyproject.toml | $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-docs
+	$(BIN)/uv pip install --quiet --python .venv-docs/bin/python --editable ".[docs]"
+	touch $@
 
 $(READY): pyproject.toml
 	$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and 'Python 3.11 or newer is needed: make PYTHON=...')"

@@ -1,4 +1,4 @@
-"""The examples and the README's code, run as a user would run them."""
+"""The examples, and the code of the README and the first pages, run as a user would run them."""
 
 import os
 import re
@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.docs.kit import blocks
 
 ROOT = Path(__file__).parents[1]
 SUM = "sum: 49999995000000"
@@ -56,9 +58,7 @@ def test_the_gpu_example(stand_in_gpus):
 
 
 def readme_blocks():
-    return re.findall(
-        r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.S
-    )
+    return blocks(ROOT / "README.md", "python")
 
 
 @pytest.mark.parametrize(
@@ -82,6 +82,15 @@ def test_the_readmes_cloud_example_on_a_new_account(cloud, name):
     assert (result.returncode, result.stdout) == (0, "6\n"), result.stderr
     assert re.findall(r"\w+Warning: \w+ \w+", result.stderr) == ["VMProviderWarning: To fit"]
     assert result.stderr.endswith("vms_left=0 other_left=0\n")
+
+
+@slow
+@pytest.mark.parametrize(("cloud", "page"), [("gce", "first-gcp"), ("ec2", "first-ec2")])
+def test_a_first_cluster_prints_what_its_page_says(cloud, page, tmp_path):
+    (code,) = blocks(ROOT / "docs" / f"{page}.md", "python")
+    (tmp_path / "first.py").write_text(code)
+    printed = run_on(cloud, tmp_path / "first.py", **FROM_THE_IMAGE)
+    assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
 
 
 def test_the_runner_returns_the_commands_status_and_injects_faults():

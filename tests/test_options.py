@@ -8,7 +8,6 @@ import inspect
 import itertools
 import json
 import os
-import runpy
 import subprocess
 import sys
 import threading
@@ -16,7 +15,6 @@ import types
 from pathlib import Path
 
 import dask
-import jsonschema
 import pytest
 import yaml
 from hypothesis import given, settings
@@ -228,16 +226,6 @@ def test_durations_and_sizes_need_a_number():
     for parser, word in ((parse.duration, "minutes"), (parse.size, "GB")):
         with pytest.raises(ValueError, match="must be"):
             parser(word)
-
-
-def test_the_reference_and_the_schema_are_current_and_the_schema_tells_good_from_bad():
-    for name, render in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
-        assert (ROOT / "docs" / name).read_text(encoding="utf-8") == render(), "run `make docs`"
-    schema = json.loads((ROOT / "docs/vmprovider.schema.json").read_text())
-    jsonschema.validate(yaml.safe_load((ROOT / "examples/vmprovider.yaml").read_text()), schema)
-    for bad in ({"n_worker": 1}, {"n_workers": [1]}):
-        with pytest.raises(jsonschema.ValidationError):
-            jsonschema.validate({"vmprovider": {"gcp": bad}}, schema)
 
 
 def their_arguments(module, name):

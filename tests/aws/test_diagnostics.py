@@ -94,7 +94,7 @@ def actions(policy):
 
 
 def test_the_documented_policy_is_exactly_what_the_code_calls(called):
-    manual = (Path(__file__).parents[2] / "docs/ec2.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/permissions.md").read_text()
     policy = json.loads(re.search(r"```json\n(.*?)```", manual, re.DOTALL)[1])
     assert actions(policy) == called | IMPLIED
 

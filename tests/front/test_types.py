@@ -1,14 +1,10 @@
 """What a user's type checker and editor see."""
 
-import inspect
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from dask_vmprovider import Manager, function
+from dask_vmprovider import Manager
 
 ROOT = Path(__file__).parents[2]
 
@@ -140,12 +136,6 @@ async def asynchronously() -> None:
         await asyncio.create_task(cluster.wait_for_workers(1))
 """
 
-GENERATE = runpy.run_path(str(ROOT / "docs/generate.py"))
-PUBLIC = {"function": function} | {
-    f"{cls.__name__}.{name}": member
-    for cls in filter(inspect.isclass, GENERATE["API"])
-    for name, member in GENERATE["members"](cls).items()
-}
 METHODS = [name for name in dir(Manager) if not name.startswith("_")]
 
 
@@ -167,26 +157,3 @@ def test_results_have_their_types(tmp_path):
     command = [sys.executable, "-m", "mypy", "--strict", program]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-
-
-@pytest.mark.parametrize("name", PUBLIC)
-def test_a_public_member_has_a_real_type_and_documents_its_parameters_and_result(name):
-    member = PUBLIC[name]
-    assert member.__doc__
-    signature, sections = (
-        GENERATE["signature_of"](member),
-        GENERATE["sections"](inspect.getdoc(member)),
-    )
-    assert signature.return_annotation not in ("Any", signature.empty)
-    documented = GENERATE["entries"](sections.get("Parameters", ""))
-    assert [each.lstrip("*") for each in documented] == list(signature.parameters)
-    assert all(documented.values())
-    if not isinstance(member, property):
-        result = GENERATE["type_name"](signature.return_annotation)
-        assert ("Returns" in sections) == (result != "None")
-
-
-def test_the_api_reference_is_current():
-    assert {"VMCluster.plan", "VMCluster.close", "VMCluster.cost", "Job.wait"} <= PUBLIC.keys()
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
-    assert page == GENERATE["api"](), "run `make docs`"

@@ -84,7 +84,7 @@ def test_the_report_and_the_view_tell_what_happened_as_text(launch, local, vm, t
 
 async def test_the_documented_labextension_factory_and_its_dashboard(start_cloud):
     cloud = start_cloud("ec2")
-    manual = (ROOT / "docs" / "watching.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "dask-tools.md").read_text(encoding="utf-8")
     factory = yaml.safe_load(manual.split("```yaml")[1].split("```")[0])["labextension"]["factory"]
     make = getattr(importlib.import_module(factory["module"]), factory["class"])
 

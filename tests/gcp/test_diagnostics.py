@@ -10,7 +10,7 @@ from dask_vmprovider.gcp import iam
 from dask_vmprovider.session import teardown
 from tests.gcp.conftest import Driver, eventually
 
-DOCS = Path(__file__).parents[2] / "docs" / "gcp.md"
+DOCS = Path(__file__).parents[2] / "docs" / "permissions.md"
 
 
 def failures(**options):
