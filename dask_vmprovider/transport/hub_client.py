@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import socket
 import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import as_completed
 from http import HTTPStatus
 from pathlib import Path
 
+from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.relay import relay
 from dask_vmprovider.agent.wire import HubConnection, Refused, tls_context
 from dask_vmprovider.errors import OutOfDiskError, TransientError, UnreachableError, VMProviderError
 from dask_vmprovider.transport.tls import Keys
+
+_UPLOADS = 8
+"""At once, since each small file costs a round trip."""
 
 
 @contextlib.contextmanager
@@ -43,10 +49,26 @@ class HubClient(HubConnection):
         self._tunnels: dict[str, socket.socket] = {}
 
     def send_blobs(self, blobs: Mapping[str, Path]) -> None:
-        """Send the files that the hub does not have yet."""
-        for digest in self.call(protocol.MISSING, list(blobs)):
-            with blobs[digest].open("rb") as file:
-                self.upload(protocol.BLOBS + digest, file, blobs[digest].stat().st_size)
+        """Send the files that the hub does not have yet. The first error stops the rest."""
+        missing = collections.deque(self.call(protocol.MISSING, list(blobs)))
+
+        def send() -> None:
+            while True:
+                try:
+                    digest = missing.popleft()
+                except IndexError:
+                    return
+                with blobs[digest].open("rb") as file:
+                    self.upload(protocol.BLOBS + digest, file, blobs[digest].stat().st_size)
+
+        try:
+            # No thread pool, which would hold up Ctrl-C and the exit until a large file is through.
+            for sender in as_completed(
+                [in_thread(send) for _ in range(min(_UPLOADS, len(missing)))]
+            ):
+                sender.result()
+        finally:
+            missing.clear()
 
     def tunnel(self, service: str, port: int = 0) -> int:
         """A port on this computer's loopback that leads to a closed port of the scheduler's VM."""
