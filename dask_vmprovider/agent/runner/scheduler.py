@@ -87,6 +87,7 @@ def _overview(
         "demand": _demand(scheduler, scatters),
         "activity": activity.counter(),
         "calls": activity.running,
+        "submissions": activity.submissions,
         "client_silence": max(0, time.time() - max(heartbeats)) if heartbeats else None,
     }
 
