@@ -1,7 +1,7 @@
 """``adapt()``'s arguments, and the handle that it returns.
 
 The policy runs inside the controller, where VMs that are booting or draining are known. Dask's own
-``Adaptive`` counts processes, and deletes a worker that refused to retire.
+``Adaptive`` counts processes, so a user's subclass of it runs only where a VM is one process.
 """
 
 from __future__ import annotations
@@ -93,7 +93,6 @@ def within_limit(vms: int) -> int:
 def policy_from(arguments: Mapping[str, Any], spec: GroupSpec, options: Options) -> Policy:
     """From ``adapt()``'s keywords, and from Dask's settings for those that are left out."""
     arguments = dict(arguments)
-    _check_class(arguments.pop("Adaptive", None))
     _check_worker_key(arguments.pop("worker_key", None))
     given = AdaptOptions.parsed(arguments)
     # maximum_cores and maximum_memory are other ways to give the maximum, and so for the minimum.
@@ -137,13 +136,45 @@ def _configured(options: Options) -> dict[str, Any]:
     return found
 
 
-def _check_class(given: Any) -> None:
-    if given not in (None, distributed.Adaptive, Adaptive):
+def users_class(given: Any, session: Session) -> type[distributed.Adaptive] | None:
+    """The ``Adaptive`` keyword, if it is a policy of the user's own."""
+    if given in (None, distributed.Adaptive, Adaptive):
+        return None
+    if not (isinstance(given, type) and issubclass(given, distributed.Adaptive)):
         raise ConfigurationError(
-            f"adapt() cannot use Adaptive={getattr(given, '__name__', given)}: the policy runs "
-            "in the cluster's controller, which may be in another process.",
-            "Leave Adaptive out. For a policy of your own, call scale() from your own loop.",
+            f"The argument 'Adaptive' must be a subclass of distributed.Adaptive. It is {given!r}."
         )
+    session.check_running()
+    groups, options = session.snapshot().worker_groups, session.options
+    spec = groups[0].spec
+    obstacles = {
+        "it would stop with this process, and the cluster is detached": options.detached,
+        "it knows nothing of worker groups": len(groups) > 1,
+        "it would count the worker on the scheduler's VM": options.worker_on_scheduler,
+        "it counts processes, and these VMs have several each": spec.group.processes > 1
+        or spec.group.worker_class.endswith("CUDAWorker")
+        or any(offering.hosts > 1 for offering in spec.offerings),
+    }
+    for why in (why for why, applies in obstacles.items() if applies):
+        raise ConfigurationError(
+            f"This cluster cannot use Adaptive={given.__name__}: {why}.",
+            "Leave Adaptive out, or call scale() from a loop of your own.",
+        )
+    if not session.phase.is_up:
+        raise ConfigurationError(
+            f"Adaptive={given.__name__} needs a cluster that has started.", "Await it first."
+        )
+    return given
+
+
+def keywords_for_class(
+    arguments: Mapping[str, Any], spec: GroupSpec, options: Options
+) -> dict[str, Any]:
+    """The bounds in VMs, and all else as it is, since a subclass may take keywords of its own."""
+    bounds = {k: v for k, v in arguments.items() if k.startswith(("minimum", "maximum"))}
+    policy = policy_from(bounds, spec, options)
+    others = {k: v for k, v in arguments.items() if k not in bounds}
+    return _configured(options) | others | {"minimum": policy.minimum, "maximum": policy.maximum}
 
 
 def _check_worker_key(key: Any) -> None:

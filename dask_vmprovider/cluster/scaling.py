@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
+import distributed
 from distributed.utils import NoOpAwaitable
 from tornado.ioloop import IOLoop
 
@@ -35,6 +37,7 @@ class ScalingCluster(SessionCluster):
     def __init__(self, session: Session, asynchronous: bool, loop: IOLoop | None) -> None:
         self._adapting: dict[str, adaptive.Adaptive] = {}
         """What the latest ``adapt()`` returned, by group."""
+        self._users_adaptive: distributed.Adaptive | None = None
         self._range = session.options.adapt_range if session.role is Role.FOUNDER else None
         """From ``n_workers=[2, 20]``, unless the user scales or adapts before the start ends."""
         if self._range:  # a bad setting of Dask's is refused before there is a VM
@@ -131,8 +134,10 @@ class ScalingCluster(SessionCluster):
             ``maximum_cores``, ``minimum_memory`` and ``maximum_memory`` are other ways to say
             them. ``interval``, ``wait_count`` and ``target_duration`` set the pace. One that is
             left out comes from ``distributed.adaptive`` in Dask's configuration, if you have
-            changed it there. ``worker_key`` may group workers by VM or more finely, and
-            ``Adaptive`` may only be Dask's own class.
+            changed it there. ``worker_key`` may group workers by VM or more finely.
+            ``Adaptive`` takes your own subclass of ``distributed.Adaptive``, on a cluster that
+            has one worker on each VM and one group, and is not detached. It runs as on any Dask
+            cluster, and its instance is returned.
 
         Returns
         -------
@@ -140,8 +145,12 @@ class ScalingCluster(SessionCluster):
             The bounds in VMs, and a way to stop. It is never awaited.
         """
         chosen = changes.worker_group(self._session, group or WORKER)
+        if kind := adaptive.users_class(bounds.pop("Adaptive", None), self._session):
+            return cast(adaptive.Adaptive, self._adapt_with(kind, bounds, chosen.spec))
         policy = adaptive.policy_from(bounds, chosen.spec, self.options)
         self._session.submit(commands.Adapt(chosen.name, policy))
+        if self._users_adaptive:
+            self._users_adaptive.stop()
         from_zero = dataclasses.replace(policy, minimum=0)
         for other in [] if group else self._session.snapshot().worker_groups:
             if other.name != chosen.name and other.policy is None:
@@ -150,6 +159,23 @@ class ScalingCluster(SessionCluster):
         handle = adaptive.Adaptive(self._session, chosen.name, policy)
         self._adaptive = self._adapting[chosen.name] = handle
         return handle
+
+    def _adapt_with(
+        self, kind: type[distributed.Adaptive], arguments: Mapping[str, Any], spec: GroupSpec
+    ) -> distributed.Adaptive:
+        # It drives the cluster through scale() and scale_down(), which drains before it deletes.
+        made = kind(self, **adaptive.keywords_for_class(arguments, spec, self.options))
+        self._session.submit(commands.Adapt(WORKER, None))
+        self._supersede(WORKER)
+        if self._users_adaptive:
+            self._users_adaptive.stop()
+        self._adaptive = self._users_adaptive = made
+        return made
+
+    async def _close_comms(self) -> None:
+        if self._users_adaptive:
+            self._users_adaptive.stop()
+        await super()._close_comms()
 
     def _supersede(self, group: str) -> None:
         if group == WORKER:
@@ -178,6 +204,12 @@ class ScalingCluster(SessionCluster):
         **options
             The options that may differ between groups. The rest are as for the default group.
         """
+        if self._users_adaptive and self._users_adaptive.periodic_callback:
+            raise ConfigurationError(
+                f"{type(self._users_adaptive).__name__} is scaling the cluster, and knows nothing "
+                "of worker groups.",
+                "Call stop() on it first.",
+            )
         usual = self.options
         if self._session.role is not Role.FOUNDER:
             # The record leaves these out, but the default group has them.
@@ -240,6 +272,11 @@ class ScalingCluster(SessionCluster):
             while len(self.scheduler_info["workers"]) < wanted and time.monotonic() < patience:
                 session.sleep(0.02)
                 abandoned()
+            if any(
+                each["status"] == "init" for each in list(self.scheduler_info["workers"].values())
+            ):
+                with contextlib.suppress(OSError):  # a timeout too: the workers have joined
+                    self._on_loop(self._refresh_workers, asynchronous=False, callback_timeout=5)
 
         if self.asynchronous:
             return cast("awaitable.Nothing", _until_cancelled(wait))

@@ -311,6 +311,13 @@ class SessionCluster(SpecCluster):
             self._worker_names[msg] = self._worker_name(msg)
         Cluster._update_worker_status(self, op, msg)
 
+    async def _refresh_workers(self) -> None:
+        """``scheduler_info`` has each worker as it was when it joined, before it was running."""
+        # Upstream replaces the whole of it, which undoes a change that was heard meanwhile.
+        fresh = (await self.scheduler_comm.identity(n_workers=-1))["workers"]
+        known = self.scheduler_info["workers"]
+        known.update({address: fresh[address] for address in known.keys() & fresh.keys()})
+
     async def _close(self) -> None:
         # Upstream needs a live scheduler, stops at its first error and ignores a start under way.
         await self._end_awaiting(self._letting_go(None))

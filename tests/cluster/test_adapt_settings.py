@@ -79,14 +79,30 @@ async def test_a_worker_key_is_taken_if_its_groups_lie_within_vms(unstarted):
             cluster.adapt(worker_key=key)
 
 
-async def test_only_dasks_own_adaptive_class_is_taken(unstarted):
+async def test_dasks_adaptive_class_stands_for_the_built_in_policy(unstarted):
+    cluster = unstarted(processes=2)
+    cluster.adapt(Adaptive=distributed.Adaptive, maximum=2)
+    assert policy(cluster) == Policy(maximum=2)
+    with pytest.raises(ConfigurationError, match="'Adaptive' must be a subclass"):
+        cluster.adapt(Adaptive=dict)
+
+
+@pytest.mark.parametrize(
+    ("options", "why"),
+    [
+        ({"processes": 2}, "counts processes"),
+        ({"worker_class": "dask_cuda.CUDAWorker"}, "counts processes"),
+        ({"worker_on_scheduler": True}, "scheduler's VM"),
+        ({"detached": True}, "detached"),
+        ({}, "has started"),
+    ],
+)
+async def test_a_subclass_is_refused_by_name_where_it_would_go_wrong(unstarted, options, why):
     class Cautious(distributed.Adaptive):
         pass
 
-    cluster = unstarted()
-    assert cluster.adapt(Adaptive=distributed.Adaptive, maximum=2).maximum == 2
-    with pytest.raises(ConfigurationError, match=r"(?s)Adaptive=Cautious.*scale\(\)"):
-        cluster.adapt(Adaptive=Cautious)
+    with pytest.raises(ConfigurationError, match=f"Adaptive=Cautious.*{why}"):
+        unstarted(**options).adapt(Adaptive=Cautious)
 
 
 async def test_a_handle_that_was_replaced_is_stopped_and_cannot_stop_its_successor(unstarted):

@@ -10,8 +10,10 @@ from distributed.comm.core import FatalCommClosedError
 
 from dask_vmprovider.cluster import addresses
 from dask_vmprovider.errors import ConfigurationError
+from tests.kit import until
 
 LOADER = "distributed.client.security-loader"
+NANNY = {"worker_class": "distributed.Nanny", "worker_options": {"port": 9200}}
 USERS_KEYS = Security()
 
 
@@ -58,8 +60,9 @@ def test_two_open_clusters_are_each_reached_by_address(start_cloud, launch):
     cloud = start_cloud("ec2")
     with ThreadPoolExecutor(1) as pool:
         starting = pool.submit(launch, "local")
-        first = launch(cloud, n_workers=1, worker_class="distributed.Nanny")
+        first = launch(cloud, n_workers=1, **NANNY)
         second = starting.result()
+    assert until(lambda: [*first.scheduler_info["workers"].values()])[0]["nanny"].endswith(":9200")
     check_both_addresses_from_both_sides(first)
     assert reached(second.scheduler_address)[0] == second.scheduler_info["id"]
 

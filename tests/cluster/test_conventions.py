@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import dask
 import pytest
-from distributed import SpecCluster
+from distributed import Adaptive, SpecCluster
 
 from dask_vmprovider import LocalVMCluster, Manager
 from dask_vmprovider.errors import ConfigurationError, VMProviderWarning
@@ -35,7 +35,8 @@ def test_a_scatter_gets_a_worker_which_is_then_known_by_its_address(launch, monk
         (address,), (name,) = client.nthreads(), cluster.workers
         cluster.wait_for_workers(1)
         assert cluster.scheduler_info["id"] == client.scheduler_info()["id"]
-        assert list(cluster.scheduler_info["workers"]) == [address]
+        statuses = {k: each["status"] for k, each in cluster.scheduler_info["workers"].items()}
+        assert statuses == {address: "running"}
         assert client.run(lambda dask_worker: dask_worker.name) == {address: name}
         assert client.loop is cluster.loop
 
@@ -61,6 +62,7 @@ def test_a_scatter_gets_a_worker_which_is_then_known_by_its_address(launch, monk
 
     cluster.scale(1)
     assert "Manual" in cluster._scaling_status()
+    assert "Workers: 1<" in cluster._scaling_status()
     for typo in (address + "0", name + "0", "typo"):
         with pytest.raises(ConfigurationError, match=f"no worker '{typo}'"):
             cluster.scale_down([address, typo])
@@ -70,6 +72,11 @@ def test_a_scatter_gets_a_worker_which_is_then_known_by_its_address(launch, monk
     cluster.scale_down([address])
     until(lambda: not (cluster.workers or cluster.scheduler_info["workers"]))
     cluster.scale_down([address])  # one that has gone is no mistake
+
+    assert cluster.loop.asyncio_loop.is_running()
+    cluster.close()
+    assert not cluster.loop.asyncio_loop.is_running()
+    assert cluster.scheduler.status.name == "closed"
 
 
 def test_dask_ctl_can_keep_find_scale_and_delete_a_cluster(start_cloud):
@@ -84,6 +91,7 @@ def test_dask_ctl_can_keep_find_scale_and_delete_a_cluster(start_cloud):
         assert cluster.scheduler_info["started"] > 0
         cluster.scale(2)
         until(lambda: len(cloud.worker_vms) == 2)
+        until(lambda: "Workers: 0 / 2" in cluster._scaling_status())
     finally:
         cluster.close()
     assert_nothing_left(cloud)
@@ -129,6 +137,41 @@ async def test_a_range_adapts_unless_the_user_has_scaled_since(start_cloud):
     await cluster.scale(0)
     async with cluster:
         assert sizes(cluster) == [(0, None)]
+
+
+@pytest.mark.slow
+def test_a_subclass_of_dasks_adaptive_drives_the_cluster_and_loses_no_result(launch, caplog):
+    class Manual(Adaptive):
+        def __init__(self, cluster, *, wish, **keywords):
+            self.wish = wish
+            super().__init__(cluster, **keywords)
+
+        async def target(self):
+            return int(self.wish)
+
+    cluster = launch("local", n_workers=[0, 1], dask_config={"distributed.adaptive.wait-count": 2})
+    mine = cluster.adapt(Adaptive=Manual, wish=5, maximum=2, interval="100ms")
+    assert (type(mine), mine.maximum, mine.wait_count) == (Manual, 2, 2)
+    cluster.wait_for_workers(2)
+    with pytest.raises(ConfigurationError, match="Manual is scaling"):
+        cluster.add_worker_group("large")
+    with cluster.get_client() as client:
+        held = [client.scatter(n, workers=[each]) for n, each in enumerate(client.nthreads())]
+        mine.wish = 1
+        until(lambda: len(cluster.workers) == 1)
+        mine.wish = 0
+        until(lambda: "could not be drained" in caplog.text)
+        assert client.gather(held) == [0, 1]
+        mine.wish = "a mistake"
+        until(lambda: "error while adapting" in caplog.text)
+    assert [entry["status"] for _, entry in mine.log][:2] == ["up", "down"]
+    assert mine.state == "running"
+
+    cluster.adapt(maximum=0)
+    assert mine.state == "stopped"
+    last = cluster.adapt(Adaptive=Manual, wish=0)
+    cluster.close()
+    assert last.state == "stopped"
 
 
 def test_a_range_with_a_bad_setting_is_refused_before_any_vm(start_cloud):
