@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from dask_vmprovider._support.dask_import import import_dask
+
 
 def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     """A package's ``__getattr__``. ``homes`` gives each name's module, relative to it."""
@@ -13,6 +15,7 @@ def exports(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        import_dask()
         return getattr(importlib.import_module(homes[name], package), name)
 
     return find

@@ -69,6 +69,10 @@ class EC2Options(CloudOptions):
     aliases: ClassVar[Mapping[str, Alias]] = {
         **CloudOptions.aliases,
         "security_group": Alias("security_groups"),
+        # Coiled's
+        "worker_vm_types": Alias("worker_instance_type"),
+        "scheduler_vm_types": Alias("scheduler_instance_type"),
+        "tags": Alias("instance_tags"),
     }
 
     region: str | None = option(

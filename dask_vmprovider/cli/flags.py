@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 import dask.config
-import yaml
 
 from dask_vmprovider import clouds, store
+from dask_vmprovider.cli import coiled_flags
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import slug
-from dask_vmprovider.options import parse
+from dask_vmprovider.options import parse, yaml_files
 from dask_vmprovider.options.declare import Declaration, Declared
 from dask_vmprovider.options.sources import NAMESPACE
 
@@ -24,6 +24,7 @@ WHAT = (
     *("worker_cpu", "worker_memory", "worker_gpu", "gpu_type", "arm", "spot", "spot_policy"),
     *("filesystem_size", "processes", "pip", "conda", "docker_image", "forward_credentials"),
     *("idle_timeout", "max_lifetime", "max_cost", "max_hourly_cost", "detached", "progress"),
+    *coiled_flags.ACCEPTED,
 )
 _OWN_HELP = {"spot": "Use spot VMs for the workers."}
 
@@ -45,13 +46,15 @@ def generated(names: Iterable[str]) -> list[click.Option]:
         multiple=True,
         help="Any other option. KEY.ENTRY=VALUE sets an entry of a mapping, such as env_vars.",
     )
-    return [*map(_flag, names), rest]
+    flags = [coiled_flags.accepted(n) if n in coiled_flags.ACCEPTED else _flag(n) for n in names]
+    creates = any(flag.name == "n_workers" for flag in flags)
+    return [*flags, rest, *(coiled_flags.refused() if creates else ())]
 
 
 def options_from(flagged: Mapping[str, Any], pairs: Iterable[str], creates: bool) -> dict[str, Any]:
     """Values stay text, which the options' own parsers read as they read variables."""
-    options = {name: value for name, value in flagged.items() if value is not None}
-    for pair in pairs:
+    options = {name: value for name, value in flagged.items() if value not in (None, ())}
+    for pair in [*coiled_flags.take_entries(options), *pairs]:
         key, equals, text = pair.partition("=")
         name, _, entry = key.partition(".")
         name = name.replace("-", "_")
@@ -67,7 +70,7 @@ def options_from(flagged: Mapping[str, Any], pairs: Iterable[str], creates: bool
         if not entry:
             options[name] = _structure(name, text) if text.startswith(("[", "{")) else text
         else:
-            is_text = name.endswith(("_vars", "_tags", "_labels"))
+            is_text = name.endswith(("_vars", "tags", "_labels", "environ"))
             value = text if is_text else dask.config.interpret_value(text)
             options.setdefault(name, {})[entry] = value
     return options
@@ -132,8 +135,8 @@ def _flag(name: str) -> click.Option:
 
 def _structure(name: str, text: str) -> Any:
     try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError:
+        return yaml_files.load(text)
+    except ValueError:
         # Not chained, and not quoted: the value may be a secret.
         raise ConfigurationError(
             f"The value of {name!r} starts like a list or a mapping, but is none.",

@@ -27,6 +27,11 @@ class GCPOptions(CloudOptions):
         **CloudOptions.aliases,
         "project": Alias("projectid"),
         "project_id": Alias("projectid"),
+        # Coiled's
+        "worker_vm_types": Alias("worker_machine_type"),
+        "scheduler_vm_types": Alias("scheduler_machine_type"),
+        "tags": Alias("instance_labels"),
+        "region": Alias("zone"),
     }
 
     projectid: str | None = option(

@@ -67,7 +67,7 @@ def places(value: Any) -> tuple[str, ...]:
 def labels(value: Any) -> dict[str, str]:
     found = parse.mapping(parse.verbatim)(value)
     for key, text in found.items():
-        if isinstance(value.get(key), bool):  # YAML's reading of `true`
+        if isinstance(parse.typed(value.get(key)), bool):  # YAML's reading of `true`
             found[key] = text = text.lower()
         if not re.fullmatch(r"[a-z][a-z0-9_-]{0,62}=[a-z0-9_-]{0,63}", f"{key}={text}"):
             raise ValueError(

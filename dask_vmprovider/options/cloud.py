@@ -8,13 +8,29 @@ from typing import Any, ClassVar, Self
 
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, WORKER, Shape, SpotPolicy
-from dask_vmprovider.options import parse, values
+from dask_vmprovider.options import own_address, parse, values
 from dask_vmprovider.options.cluster import SPOT_ALIAS, Options, spot_policy
 from dask_vmprovider.options.declare import Alias, option
 
+_ME = "me"
+
+
+def _least(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        raise ValueError("takes no range. Give the least, and the cheapest type with it is picked")
+    return value
+
+
+def _cores(value: Any) -> int:
+    return parse.integer(1)(_least(value))
+
+
+def _source(value: Any) -> str:
+    return _ME if str(value).strip().lower() == _ME else parse.address_range(value)
+
 
 def _memory(value: Any) -> int:
-    size = parse.size(value)
+    size = parse.size(_least(value))
     if size < 2**27:
         raise ValueError('must have a unit, as in "64 GiB"')
     return size
@@ -29,11 +45,12 @@ class CloudOptions(Options):
         "disk_size": Alias("filesystem_size"),
         "spot": SPOT_ALIAS,
         "preemptible": SPOT_ALIAS,
+        "use_scheduler_public_ip": Alias("use_private_ip", lambda value: not parse.boolean(value)),
     }
 
     worker_cpu: int | None = option(
         None,
-        parse.integer(1),
+        _cores,
         "Pick the cheapest machine types with at least this many cores for the workers.",
         per_group=True,
         chooses_machine=True,
@@ -54,7 +71,7 @@ class CloudOptions(Options):
         chooses_machine=True,
     )
     scheduler_cpu: int | None = option(
-        None, parse.integer(1), "`worker_cpu` for the scheduler.", chooses_machine=True
+        None, _cores, "`worker_cpu` for the scheduler.", chooses_machine=True
     )
     scheduler_memory: int | None = option(
         None, _memory, "`worker_memory` for the scheduler.", chooses_machine=True
@@ -120,8 +137,9 @@ class CloudOptions(Options):
     )
     allow_ingress_from: tuple[str, ...] = option(
         (),
-        parse.many(parse.address_range),
-        "The only addresses or ranges that may reach the mutual-TLS ports.",
+        parse.many(_source),
+        """The only addresses or ranges that may reach the mutual-TLS ports. "me" is this computer's
+        public address, which the start asks checkip.amazonaws.com for.""",
     )
     manage_firewall: bool = option(
         True, parse.boolean, "False makes no firewall rules: your own must admit the cluster."
@@ -143,6 +161,12 @@ class CloudOptions(Options):
                 "allow_ingress_from has no effect with manage_firewall=False.",
                 "Drop one of them.",
             )
+        if _ME in self.allow_ingress_from and not self.accepts_outside:
+            raise ConfigurationError(
+                'allow_ingress_from="me" is this computer\'s public address, but the cluster is '
+                "reached by its private one.",
+                'Give your private address or range, such as "10.0.0.0/16".',
+            )
         for role in (SCHEDULER, WORKER):
             sized = [name for name in (f"{role}_cpu", f"{role}_memory") if getattr(self, name)]
             named = [
@@ -158,6 +182,12 @@ class CloudOptions(Options):
             raise ConfigurationError(
                 "max_spot_price has no effect on on-demand VMs.", "Add spot=True, or drop it."
             )
+
+    def for_start(self) -> Self:
+        options = super().for_start()
+        # Once, so that the record has it, and every later VM gets the same firewall.
+        ranges = [own_address.public_range() if r == _ME else r for r in self.allow_ingress_from]
+        return options._with(allow_ingress_from=tuple(ranges))
 
     def overridden(self, chosen: Mapping[str, Any]) -> Self:
         if chosen.get("use_private_ip", self.connects_privately) != self.connects_privately:

@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import math
+import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider import clouds
+from dask_vmprovider.errors import ConfigurationError, VMProviderWarning
 from dask_vmprovider.model import SCHEDULER, WORKER, Group, Shape
-from dask_vmprovider.options import parse, values
+from dask_vmprovider.options import coiled, parse, values
+from dask_vmprovider.options.dask_settings import DaskSettings
 from dask_vmprovider.options.declare import Alias, option
 from dask_vmprovider.options.environment import EnvironmentOptions
 
 spot_policy = parse.choice("on-demand", "spot", "spot_with_fallback")
 SPOT_ALIAS = Alias("spot_policy", lambda value: "spot" if parse.boolean(value) else "on-demand")
 
+_ROLES = (f"{SCHEDULER}_", f"{WORKER}_")
 _ORPHAN_LIMIT = 120
 """Seconds for which a worker waits for a scheduler that it cannot reach."""
+
+
+def _is_local(credentials: Any) -> bool:
+    if credentials != "local":
+        raise ValueError('must be "local", which is forward_credentials=True')
+    return True
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +38,11 @@ class Options(EnvironmentOptions):
         "worker_module": Alias("worker_class", values.worker_module),
         "auto_shutdown": Alias("keep_failed_vms", lambda value: not parse.boolean(value)),
         "quiet": Alias("progress", lambda value: "none" if parse.boolean(value) else "auto"),
+        # Coiled's
+        "show_widget": Alias("progress", parse.boolean),
+        "timeout": Alias("start_timeout"),
+        "cluster_timeout": Alias("max_lifetime"),
+        "credentials": Alias("forward_credentials", _is_local, secret=True),
     }
 
     runs_here: ClassVar[bool] = False
@@ -89,7 +105,8 @@ class Options(EnvironmentOptions):
     extra_bootstrap: tuple[str, ...] = option(
         (),
         parse.many(parse.verbatim, commas=False),
-        "Shell lines that run once as root on each VM, before anything is installed.",
+        """Shell lines that run once as root on each VM, before the environment is installed. With
+        `docker_image`, lines that run `docker` find it installed.""",
         secret=True,
     )
     forward_credentials: bool = option(
@@ -174,7 +191,8 @@ class Options(EnvironmentOptions):
         "auto",
         values.idle_limit,
         """End the cluster after this long with no task. "auto" is 20 minutes, or 2 hours while
-        workers hold results. None lifts it.""",
+        workers hold results. None lifts it. An idle timeout of Dask's scheduler takes the place of
+        "auto" and None; of two times, the shorter holds.""",
         none_is_a_value=True,
     )
     max_lifetime: float | None = option(
@@ -204,9 +222,7 @@ class Options(EnvironmentOptions):
 
     progress: str = option(
         "auto",
-        lambda value: parse.choice("auto", "rich", "widget", "plain", "none")(
-            {True: "auto", False: "none"}.get(value, value) if isinstance(value, bool) else value
-        ),
+        values.progress,
         'How progress is shown: "auto", "rich", "widget", "plain" or "none".',
         of_this_computer=True,
     )
@@ -245,6 +261,56 @@ class Options(EnvironmentOptions):
             except ValueError as error:
                 raise ConfigurationError(f"The port in scheduler_options {error}.") from None
             object.__setattr__(self, "scheduler_options", keywords)
+
+    def for_start(self) -> Self:
+        options = super().for_start()
+        settings = DaskSettings(
+            self.dask_config,
+            options.env_vars,
+            self.scheduler_options,
+            self.worker_options,
+            self.security,
+        )
+        settings.check()
+        keywords = {k: v for k, v in self.scheduler_options.items() if k != "idle_timeout"}
+        return options._with(
+            idle_timeout=self._idle_timeout_beside(settings.idle_timeout),
+            scheduler_options=keywords,
+            dask_config={**self.dask_config, **settings.for_vms()},
+        )
+
+    def _idle_timeout_beside(self, schedulers: float | None) -> str | float | None:
+        ours = self.idle_timeout
+        if schedulers is None:
+            return ours
+        if ours is None or isinstance(ours, str):
+            return parse.duration(schedulers)
+        if ours != schedulers:
+            warnings.warn(
+                f"idle_timeout is {ours:g} s, and the idle timeout of Dask's scheduler is "
+                f"{schedulers:g} s. The shorter holds. Set only one of them.",
+                VMProviderWarning,
+                stacklevel=2,
+            )
+        return min(ours, schedulers)
+
+    @classmethod
+    def instead_of(cls, word: str) -> str:
+        types = [n for n in cls.having("lists_machine_types") if not n.startswith(_ROLES)]
+        advice = coiled.ADVICE.get(word, "")
+        if advice and (types or "{type}" not in advice):
+            return advice.replace("{type}", "".join(types[:1]))
+        others = [
+            clouds.cluster_name(cloud.section)
+            for cloud in clouds.CLOUDS
+            if word in cloud.options_class.signature().parameters
+        ]
+        if not others:
+            return super().instead_of(word)
+        role = next((each for each in _ROLES if word.startswith(each)), "")
+        is_type = re.fullmatch(clouds.TRAITS_BY_NAME["lists_machine_types"], word)
+        here = f" Here, use {role}{types[0]}." if is_type and types else ""
+        return f"It is an option of {' and '.join(others)}.{here}"
 
     def as_arguments(self) -> dict[str, Any]:
         arguments = super().as_arguments()

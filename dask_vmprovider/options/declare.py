@@ -12,8 +12,9 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from dask_vmprovider import clouds
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.options import parse, sources
+from dask_vmprovider.options import parse, sources, suggestions
 from dask_vmprovider.options.parse import Parser
+from dask_vmprovider.options.sources import Source
 
 T = TypeVar("T")
 _Trait = Literal[
@@ -79,6 +80,8 @@ class Alias:
 
     target: str
     convert: Parser[Any] = lambda value: value
+    secret: bool = False
+    """What is given for it by mistake may be a secret, so errors do not quote it."""
 
 
 def checked(name: str, parser: Parser[T], value: Any) -> T:
@@ -133,21 +136,21 @@ class Declared:
     @classmethod
     def parsed(cls, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The options that these arguments set, each checked by itself."""
-        return cls._read(arguments, "")
+        return cls._read(Source(arguments))
 
     @classmethod
     def load(cls, arguments: Mapping[str, Any]) -> Self:
         declared = cls.declarations()
         values: dict[str, Any] = {}
-        for origin, source in (*sources.configured(cls.section), ("", arguments)):
-            given = cls._read(source, origin)
+        for source in (*sources.configured(cls.section, _sections(Declared)), Source(arguments)):
+            given = cls._read(source)
             values = {k: v for k, v in values.items() if declared[k].narrows not in given} | given
         return cls._of(values)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """With no look at Dask's configuration."""
-        return cls._of(cls._read(arguments, ""))
+        return cls._of(cls.parsed(arguments))
 
     def is_stated(self, name: str) -> bool:
         """Whether the user gave it, even at its default. A copy takes every option for given."""
@@ -162,7 +165,7 @@ class Declared:
 
     def for_group(self, arguments: Mapping[str, Any]) -> Self:
         """A copy in which a group of workers has some options of its own."""
-        declared, given = self.declarations(), self._read(arguments, "")
+        declared, given = self.declarations(), self.parsed(arguments)
         allowed = [name for name, each in declared.items() if each.per_group]
         for name in given.keys() - allowed:
             raise ConfigurationError(
@@ -205,24 +208,24 @@ class Declared:
         }
 
     @classmethod
-    def _read(cls, source: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    def _read(cls, source: Source) -> dict[str, Any]:
         declared = cls.declarations()
         values: dict[str, Any] = {}
         spelled: dict[str, str] = {}
-        for key, value in source.items():
-            word = str(key).replace("-", "_")
+        for key, value in source.settings.items():
+            word, origin = str(key).replace("-", "_"), source.origin(key)
             alias = cls.aliases.get(word, Alias(word))
             if alias.target not in declared:
                 raise ConfigurationError(
-                    f"There is no option {key!r}{origin}.",
-                    f"{nearest(word, [*declared, *cls.aliases])}docs/options.md lists them all.",
+                    f"There is no option {key!r}{origin}.", cls.instead_of(word)
                 )
             wanted = declared[alias.target]
             blank = isinstance(value, str) and not value.strip()
             blank |= wanted.default is None and isinstance(value, Mapping | list) and not value
-            if blank or (value is None and not wanted.none_is_a_value):
+            lifts = wanted.none_is_a_value and word == alias.target
+            if blank or (value is None and not lifts):
                 continue
-            if value is None and origin.endswith("configuration"):
+            if value is None and source.is_yaml:
                 # An empty line in YAML, which must not lift a limit by accident.
                 raise ConfigurationError(
                     f"The option {key!r}{origin} has no value.",
@@ -231,7 +234,7 @@ class Declared:
             try:
                 parsed = wanted.parse(alias.convert(value))
             except ValueError as error:
-                got = "" if wanted.secret else _quoted(value)
+                got = "" if wanted.secret or alias.secret else _quoted(value)
                 raise ConfigurationError(f"The option {key!r}{origin} {error}.{got}") from None
             if values.setdefault(alias.target, parsed) != parsed:
                 raise ConfigurationError(
@@ -242,6 +245,12 @@ class Declared:
         return values
 
     @classmethod
+    def instead_of(cls, word: str) -> str:
+        """What to tell someone who has given this keyword, which is no option."""
+        meant = suggestions.meant(word, [*cls.declarations(), *cls.aliases])
+        return f"Did you mean {meant!r}?" if meant else "help() on the class or method lists them."
+
+    @classmethod
     def signature(cls) -> inspect.Signature:
         """The options as a constructor's parameters."""
         keyword = inspect.Parameter.KEYWORD_ONLY
@@ -250,3 +259,9 @@ class Declared:
         return inspect.Signature(
             [inspect.Parameter(name, keyword, default=value) for name, value in defaults.items()]
         )
+
+
+def _sections(base: type[Declared]) -> set[str]:
+    """The sections of Dask's configuration that the classes loaded so far read."""
+    own = {base.section} if hasattr(base, "section") else set()
+    return own.union(*map(_sections, base.__subclasses__()))

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shlex
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.options import parse
-from dask_vmprovider.options.declare import Declared, option
+from dask_vmprovider.errors import ConfigurationError, VMProviderWarning
+from dask_vmprovider.options import package_lists, parse
+from dask_vmprovider.options.declare import Alias, Declared, option
+from dask_vmprovider.options.environment_file import EnvironmentFile
 
 EXTRA_PIP = "EXTRA_PIP_PACKAGES"
 EXTRA_CONDA = "EXTRA_CONDA_PACKAGES"
 
 
-def _packages_or_file(*suffixes: str) -> parse.Parser[tuple[str, ...] | str]:
-    """A tuple of requirements, or the absolute path of a file of them."""
-
-    def read(value: Any) -> tuple[str, ...] | str:
-        if isinstance(value, os.PathLike) or (
-            isinstance(value, str) and value.strip().endswith(suffixes)
-        ):
-            path = os.path.abspath(os.path.expanduser(parse.text(value)))
-            if not os.path.isfile(path):
-                raise ValueError(f"names the file {path}, which does not exist")
-            return path
-        if isinstance(value, str):
-            # A comma may also join two bounds, or two extras.
-            value = re.split(r",(?!\s*[<>=!~])(?![^\[]*\])", value)
-        packages = tuple(filter(None, parse.many(parse.text)(value)))
-        if any("\n" in package for package in packages):
-            raise ValueError("must have one package in each entry")
-        return packages
-
-    return read
+def _package_sync(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        raise ValueError("must be true or false. List packages in package_sync_only")
+    return parse.boolean(value)
 
 
 def _names(value: Any) -> tuple[str, ...]:
@@ -62,12 +47,18 @@ def _shell_text(value: Any) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class EnvironmentOptions(Declared):
+    aliases: ClassVar[Mapping[str, Alias]] = {
+        # Coiled's
+        "container": Alias("docker_image"),
+        "environ": Alias("env_vars"),
+    }
+
     bootstrap: bool = option(
         True, parse.boolean, "False installs and resolves nothing, and uses what the image has."
     )
     package_sync: bool | None = option(
         None,
-        parse.boolean,
+        _package_sync,
         """Give the VMs this computer's packages and the modules beside the script. On unless
         `pip`, `conda` or `docker_image` is given. False installs only Dask and NumPy.""",
     )
@@ -79,13 +70,14 @@ class EnvironmentOptions(Declared):
     )
     pip: tuple[str, ...] | str = option(
         (),
-        _packages_or_file(".txt", ".in"),
-        "Requirements, or a requirements file, to install beside Dask in place of package sync.",
+        package_lists.pip,
+        """Requirements, requirements files or a pyproject.toml, to install beside Dask in place of
+        package sync.""",
         secret=True,
     )
     conda: tuple[str, ...] | str = option(
         (),
-        _packages_or_file(".yml", ".yaml"),
+        package_lists.conda,
         "Conda packages, or an environment file, to install beside Dask in place of package sync.",
         secret=True,
     )
@@ -99,7 +91,8 @@ class EnvironmentOptions(Declared):
         {},
         parse.variables,
         """Environment variables for the scheduler and the workers. They travel in the bundle.
-        `EXTRA_PIP_PACKAGES` and `EXTRA_CONDA_PACKAGES` install more packages.""",
+        None leaves one unset. `EXTRA_PIP_PACKAGES` and `EXTRA_CONDA_PACKAGES` install more
+        packages.""",
         secret=True,
     )
     files: tuple[str, ...] = option(
@@ -132,16 +125,28 @@ class EnvironmentOptions(Declared):
             _refuse(syncing, lists[0], f"Add to the synced packages with {EXTRA_PIP}")
         if self.package_sync is False:
             _refuse(trims, "package_sync=False", "Turn package sync on")
-        if self.docker_args and not self.docker_image:
-            raise ConfigurationError(
-                "docker_args has no effect without docker_image.", "Name an image, or drop it."
-            )
         for name in ("dask", "distributed", *self.package_sync_only):
             if self.ignores(name):
                 raise ConfigurationError(
                     f"package_sync_ignore leaves out {name}, which the VMs must have.",
                     "Take it off that list, or narrow the pattern.",
                 )
+
+    def for_start(self) -> Self:
+        options = super().for_start()
+        if self.docker_args and not self.docker_image:
+            # dask-cloudprovider has a default image, so programs for it may name none.
+            warnings.warn(
+                "docker_args has no effect: without docker_image, Dask runs on the VM itself. "
+                "Name an image, or drop it. Variables go in env_vars.",
+                VMProviderWarning,
+                stacklevel=2,
+            )
+            options = options._with(docker_args=None)
+        if isinstance(self.conda, str):
+            variables = EnvironmentFile.read(self.conda).variables
+            options = options._with(env_vars={**variables, **self.env_vars})
+        return options
 
     def _given(self, *names: str) -> list[str]:
         return [name for name in names if getattr(self, name)]

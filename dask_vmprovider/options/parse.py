@@ -25,8 +25,28 @@ _TRUE = {"true", "yes", "on", "y", "1"}
 _FALSE = {"false", "no", "off", "n", "0"}
 _NO_LIMIT = {"none", "null", "never", "inf"}
 _MOST_ENTRIES = 100_000
-_DEEPEST = 32
+DEEPEST = 32
 _CENTURY = 100 * 365 * 86400.0
+
+
+class Unquoted(str):
+    """Text as it was written, which YAML or Dask would take for another value, such as ``3.10``."""
+
+    __slots__ = ("typed",)
+    typed: Any
+
+
+def unquoted(text: str, value: Any) -> Any:
+    """``value``, which was read from ``text``, unless that has lost some of what was written."""
+    if not isinstance(value, numbers.Number | date) or str(value) == text:
+        return value
+    both = Unquoted(text)
+    both.typed = value
+    return both
+
+
+def typed(value: Any) -> Any:
+    return value.typed if isinstance(value, Unquoted) else value
 
 
 def boolean(value: Any) -> bool:
@@ -96,6 +116,8 @@ def choice(*choices: str) -> Parser[str]:
 
 def duration(value: Any) -> float:
     """Seconds, from a number of them, a ``timedelta`` or text such as "10 minutes"."""
+    if isinstance(value, str) and ":" in value:
+        raise ValueError('needs a unit, as in "90 minutes": a colon could follow hours or minutes')
     try:
         if isinstance(value, str):
             value = re.sub(r"(?i)(?<![a-z])(min|sec|h)(?:s|rs?)?$", _unit, value.strip())
@@ -116,7 +138,7 @@ def _unit(match: re.Match[str]) -> str:
 
 def limit(value: Any) -> float | None:
     """A duration, or None for no limit."""
-    if value is None or value is False or str(value).strip().lower() in _NO_LIMIT:
+    if typed(value) is False or str(typed(value)).strip().lower() in _NO_LIMIT:
         return None
     return duration(value)
 
@@ -133,7 +155,8 @@ def size(value: Any) -> int:
 
 def gigabytes(value: Any) -> int:
     """A disk's size. The clouds say GB and mean GiB, so the two are taken as the same."""
-    match = re.fullmatch(r"(?i)(\d{1,18}(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?", str(value).strip())
+    written = str(value).strip().replace("_", "")
+    match = re.fullmatch(r"(?i)(\d{1,18}(?:\.\d+)?)\s*(?:([gt])(?:i?b)?)?", written)
     if not match or not float(match[1]):
         raise ValueError('must be a size in GB, such as 100 or "100GB"')
     return math.ceil(float(match[1]) * (1024 if (match[2] or "").lower() == "t" else 1))
@@ -188,12 +211,16 @@ def mapping(item: Parser[T]) -> Parser[dict[str, T]]:
 
 def plain(value: Any) -> Any:
     """Data that can travel to a VM as JSON."""
-    return _plain(value, _DEEPEST)
+    return _plain(value, DEEPEST)
 
 
 def _plain(value: Any, depth: int) -> Any:
     if not depth:
-        raise ValueError(f"must not be nested more than {_DEEPEST} deep")
+        raise ValueError(f"must not be nested more than {DEEPEST} deep")
+    if isinstance(value, Unquoted):
+        if isinstance(value.typed, numbers.Real) and re.match(r"[-+]?0\d|.*:", value):
+            raise ValueError(f"YAML reads as {value.typed}. Put it in quotes, or write that number")
+        return _plain(value.typed, depth)
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, numbers.Real):
@@ -213,11 +240,12 @@ keywords = mapping(plain)
 
 
 def variables(value: Any) -> dict[str, str]:
-    parsed = mapping(verbatim)(value)
+    """None leaves a variable unset, so that ``{"TOKEN": os.getenv("TOKEN")}`` passes one on."""
+    parsed = mapping(lambda each: None if each is None else verbatim(each))(value)
     for name in parsed:
         if not name or "=" in name:
             raise ValueError(f"has the entry {name!r}, which cannot name an environment variable")
-    return parsed
+    return {name: each for name, each in parsed.items() if each is not None}
 
 
 def dotted_name(value: Any) -> str:

@@ -29,7 +29,7 @@ vm_count = parse.integer(0, MOST_VMS)
 # Each is above what any one VM has, so that only a slip is refused.
 processes = parse.integer(1, 2048)
 threads = parse.integer(1, 100_000)
-gpus = parse.integer(0, 256)
+_gpu_count = parse.integer(0, 256)
 _LARGEST_DISK_GB = 65_536
 
 
@@ -47,6 +47,11 @@ def vm_count_or_range(value: Any) -> int | tuple[int, ...]:
     if list(counts) != sorted(counts):
         raise ValueError("must give the minimum first and the maximum last, as in [2, 20]")
     return (counts[0], counts[-1]) if counts[0] == counts[-2] else counts
+
+
+def gpus(value: Any) -> int:
+    """True is one GPU, as in Coiled."""
+    return int(parse.typed(value)) if isinstance(parse.typed(value), bool) else _gpu_count(value)
 
 
 def disk_size(value: Any) -> int:
@@ -72,6 +77,12 @@ def keep_time(value: Any) -> float | None:
     if isinstance(value, bool) or str(value).strip().isalpha():
         return 3600.0 if parse.boolean(value) else None
     return parse.duration(value)
+
+
+def progress(value: Any) -> str:
+    if isinstance(parse.typed(value), bool):
+        return "auto" if parse.typed(value) else "none"
+    return parse.choice("auto", "rich", "widget", "plain", "none")(value)
 
 
 def log_level(value: Any) -> int:

@@ -34,6 +34,7 @@ def isolated(environ, folder):
             for api in ("TPU", "CLOUDBILLING", "CLOUDRESOURCEMANAGER", "IAM")
         },
         "DASK_CONFIG": str(folder / "dask"),
+        "DASK_VM_CHECKIP_URL": "http://127.0.0.1:1",
         "DASK_VM_HOME": environ.get("DASK_VM_HOME", str(folder / "state")),
         "PYTHONPATH": os.pathsep.join(filter(None, [GUARD, environ.get("PYTHONPATH")])),
         "TEST_GUARD_LOG": str(folder / "breaches"),

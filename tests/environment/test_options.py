@@ -13,7 +13,6 @@ from tests.environment.kit import load
         ({"docker_image": "a", "conda": ["b"]}, "conda cannot be used with docker_image"),
         ({"pip": ["a"], "package_sync_only": "b"}, "package_sync_only cannot be used with pip"),
         ({"package_sync": False, "package_sync_ignore": "a"}, "package_sync=False"),
-        ({"docker_args": "--privileged"}, "without docker_image"),
         ({"docker_image": "--privileged a"}, "must name an image"),
         ({"package_sync_ignore": "d*"}, "leaves out dask"),
         ({"package_sync_ignore": "a", "package_sync_only": "a"}, "leaves out a"),
