@@ -9,18 +9,17 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import yaml
 from packaging.utils import canonicalize_name
 
-from dask_vmprovider._support.files import read_text
 from dask_vmprovider.environment.client import Client
-from dask_vmprovider.environment.conda_solver import NoSolution, Record, solve
+from dask_vmprovider.environment.conda_solver import NoSolution, Record, allows, solve
 from dask_vmprovider.environment.indexes import is_remote
 from dask_vmprovider.environment.selection import DASK
 from dask_vmprovider.environment.sources import listed
 from dask_vmprovider.environment.target import Target
 from dask_vmprovider.errors import PackageError
 from dask_vmprovider.options.environment import EnvironmentOptions
+from dask_vmprovider.options.environment_file import EnvironmentFile
 
 # Conda's names for Python packages, where they differ from PyPI's.
 _PYPI_NAMES = {
@@ -61,24 +60,13 @@ class Request:
 
     @classmethod
     def _from_file(cls, options: EnvironmentOptions, path: Path) -> Request:
-        try:
-            content = yaml.safe_load(read_text(path))
-            entries = list(content["dependencies"])
-            pip = [line for each in entries if isinstance(each, dict) for line in each["pip"]]
-        except OSError as error:
-            raise PackageError(
-                f"The environment file cannot be read: {error}.", "Check what conda= names."
-            ) from error
-        except (yaml.YAMLError, KeyError, TypeError, UnicodeError, RecursionError):
-            raise PackageError(
-                f"{path} is not a conda environment file.", "It needs a list of dependencies."
-            ) from None
+        file = EnvironmentFile.read(str(path))
         # Its paths are relative to the file.
         near = path.parent.as_uri()
-        pip = [re.sub(r"^(?:(-[rce]) +(?![\w+]+:|/)|(?=\.))", rf"\1 {near}/", line) for line in pip]
-        channels = [each for each in content.get("channels") or [] if each != "nodefaults"]
-        specs = [each for each in entries if isinstance(each, str)]
-        return cls(options, specs=specs or ["pip"], channels=channels, pip=pip)
+        relative = r"^(?:(-[rce]|--(?:requirement|constraint|editable))[ =]+(?![\w+]+:|/)|(?=\.))"
+        pip = [re.sub(relative, rf"\1 {near}/", line) for line in file.pip]
+        channels = [each for each in file.channels if each != "nodefaults"]
+        return cls(options, specs=file.specs or ["pip"], channels=channels, pip=pip)
 
     def solve(self, target: Target, names: Collection[str], notes: list[str]) -> Solution:
         """The conda packages for a platform, given the client's Python packages that it needs."""
@@ -87,6 +75,7 @@ class Request:
         if not self.specs:
             return Solution()
         client = target.client
+        self._refuse_other_python(client)
         records = solve(target, self.specs, self.channels)
         versions = {_pypi_name(each["name"]): each["version"] for each in records}
         asked = {_name_in(spec) for spec in self.specs if re.search(r"[<>=\s]", spec)}
@@ -102,6 +91,17 @@ class Request:
             records = solve(target, [*self.specs, *pins], self.channels)
         python = [r for r in records if any(_name_in(d) == "python" for d in r["depends"])]
         return Solution(_urls(records), {_pypi_name(each["name"]) for each in python})
+
+    def _refuse_other_python(self, client: Client) -> None:
+        _, minor = client.pythons
+        where = self.options.conda if isinstance(self.options.conda, str) else "conda="
+        for spec in self.specs:
+            if _name_in(spec).lower() == "python" and not allows(spec, minor):
+                raise PackageError(
+                    f"{where} asks for {spec}, but the VMs must run this computer's Python, "
+                    f"{minor}: tasks cannot be sent from one version to another.",
+                    "Take the version out, or start the cluster from an environment that has it.",
+                )
 
     def _copy(self, target: Target, names: Collection[str], notes: list[str]) -> Solution:
         client, options = target.client, self.options

@@ -56,11 +56,22 @@ def micromamba_sources() -> dict[str, dict[str, str]]:
 class NoSolution(PackageError):
     def __init__(self, target: Target, said: str) -> None:
         super().__init__(
-            f"The conda packages cannot be resolved for {target}.",
+            f"The conda packages cannot be resolved for {target} with this computer's Python, "
+            f"{target.client.pythons[1]}.",
             "Change the one that is named below, or leave it out.",
             log=last_lines(said),
         )
         self.said = said
+
+
+def allows(spec: str, minor: str) -> bool:
+    """Whether a spec takes some release of this minor version. The solver explains a bad one."""
+    try:
+        wanted = rattler.MatchSpec(spec).version
+        releases = (rattler.Version(f"{minor}.{patch}") for patch in range(100))
+        return wanted is None or any(map(rattler.VersionSpec(wanted).matches, releases))
+    except _BAD_INPUT:
+        return True
 
 
 def solve(target: Target, specs: list[str], channels: list[str]) -> list[Record]:

@@ -24,9 +24,25 @@ class Wanted:
 
     lines: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    listing: str = ""
+    """What uv finds in the files, whatever their encoding, and in those that they include."""
+
+    @classmethod
+    def of(cls, pip: tuple[str, ...] | str, more: Iterable[str], resolver: Resolver) -> Wanted:
+        """From the ``pip`` option, and the lines of an environment file."""
+        wanted = cls([*more], [pip]) if isinstance(pip, str) else cls([*more, *pip])
+        if wanted.has_files and wanted.text:  # which refuses a huge file before uv reads it
+            wanted.listing = resolver.listing(wanted.lines, wanted.files)
+        return wanted
 
     def __bool__(self) -> bool:
         return bool(self.lines or self.files)
+
+    @property
+    def has_files(self) -> bool:
+        """If so, ``text`` may lack something that bears on the result, such as constraints."""
+        includes = ("-r", "-c", "--requirement", "--constraint")
+        return bool(self.files) or any(line.lstrip().startswith(includes) for line in self.lines)
 
     @property
     def text(self) -> str:
@@ -36,7 +52,7 @@ class Wanted:
             raise PackageError(
                 f"The requirements file cannot be read: {error}.", "Check what pip= names."
             ) from error
-        return "\n".join([*self.lines, *read])
+        return "\n".join([*self.lines, *read, self.listing])
 
     @property
     def names(self) -> set[str]:
@@ -101,11 +117,13 @@ class Pins:
     def _lock(self, wanted: Wanted, excluded: set[str], forbidden: set[str]) -> list[Locked]:
         """Resolve, settling the packages that no index has one by one."""
         prefer = {name: each.version for name, each in self.client.packages.items()}
-        folders = False
+        folders, holds_dask = False, True
         while True:
             pins = {name: f"{name}=={version}" for name, version in self._versions.items()}
             if wanted:  # the user's requirements may need another NumPy
-                pins = {n: pin if n in selection.DASK else n for n, pin in pins.items()}
+                pins = {
+                    n: pin if n in selection.DASK and holds_dask else n for n, pin in pins.items()
+                }
             pins |= self._from_folders
             left_out = {*excluded, *self._dropped, *self.shipped}
             lines = [*pins.values(), *self._needs_of_shipped(left_out), *wanted.lines]
@@ -120,13 +138,32 @@ class Pins:
                     folders=folders,
                 )
             except Unresolvable as error:
-                if error.package in self._versions:
+                if wanted and holds_dask and self._names_other_dask(wanted, prefer):
+                    holds_dask = False
+                elif error.package in self._versions:
                     self._settle(self.client.packages[error.package], error)
                     forbidden.add(error.package)
                 elif error.package and self.resolver.has_folders and not folders:
                     folders = True
                 else:
                     raise
+
+    def _names_other_dask(self, wanted: Wanted, ours: Mapping[str, str]) -> bool:
+        """Whether the user's own lines rule out this computer's Dask, by a constraint too."""
+        pinned = [name for name in selection.DASK if name in ours and name not in self.shipped]
+        try:
+            direct = self.resolver.lock(
+                self.target,
+                [*pinned, *wanted.lines],
+                files=wanted.files,
+                excludes=sorted(self.shipped),
+                prefer=ours,
+                dependencies=False,
+                folders=True,
+            )
+        except Unresolvable:
+            return False
+        return any(p.get("version") != ours[p["name"]] for p in direct if p["name"] in pinned)
 
     def _needs_of_shipped(self, left_out: Collection[str]) -> Iterable[str]:
         """The resolver never sees the local wheels, so it is told what else they need there."""

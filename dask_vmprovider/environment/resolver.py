@@ -28,12 +28,17 @@ from dask_vmprovider.environment.indexes import Indexes, is_remote
 from dask_vmprovider.environment.programs import last_lines, run
 from dask_vmprovider.environment.target import Target
 from dask_vmprovider.errors import PackageError
+from dask_vmprovider.options.package_lists import is_project
 
 Locked = dict[str, Any]
 """A package's table in a pylock.toml."""
 
 OLDEST_UV = "0.9"
 _KEPT_VARIABLES = re.compile(r"UV_(CACHE_DIR|NO_CACHE|OFFLINE|HTTP_\w+|NATIVE_TLS|SYSTEM_CERTS)")
+_UVS_INDEX = "https://pypi.org/simple"
+_UNREADABLE = (
+    r"(?i)failed to (decode|read|parse)|couldn't parse|error parsing|unexpected|unsupported"
+)
 _NAME = r"([A-Za-z0-9][\w.-]*)(?:\[[^\]]*\])?(?:\{[^}]*\})?"
 _UNAVAILABLE = re.compile(
     rf"{_NAME} was not found in the|there (?:is no version|are no versions) of {_NAME}"
@@ -44,10 +49,12 @@ _UNAVAILABLE = re.compile(
 class Unresolvable(PackageError):
     """uv found no solution."""
 
-    def __init__(self, target: Target, said: str) -> None:
+    def __init__(self, target: Target, said: str, files: Sequence[str] = ()) -> None:
+        of_files = f" of {' and '.join(files)}" if files else ""
+        or_ignore = "" if files else ", or list it in package_sync_ignore"
         super().__init__(
-            f"The packages cannot be resolved for {target}.",
-            "Change the one that uv names below, or list it in package_sync_ignore.",
+            f"The packages{of_files} cannot be resolved for {target}.",
+            f"Change the one that uv names below{or_ignore}.",
             log=last_lines(said),
         )
         self.said = " ".join(said.split())
@@ -60,8 +67,37 @@ class Resolver:
     def __init__(self, indexes: Indexes, folder: Path) -> None:
         self.indexes = indexes
         self.folder = folder
-        self.has_folders = not all(map(is_remote, indexes.urls))
-        self.only_folders = not is_remote(indexes.default or "")
+
+    @property
+    def has_folders(self) -> bool:
+        return not all(map(is_remote, self.indexes.urls))
+
+    @property
+    def only_folders(self) -> bool:
+        return not is_remote(self.indexes.default or "")
+
+    def listing(self, lines: Iterable[str], files: Sequence[str]) -> str:
+        """The requirements and the indexes that uv finds in these, and in what they include.
+
+        Nothing is resolved. What uv cannot read is left out, and ``lock`` says why.
+        """
+        with self._scratch(folders=True) as scratch:
+            own, empty, script, found = (scratch / n for n in ("a.txt", "b.txt", "c.py", "d.txt"))
+            own.write_text("\n".join(lines), encoding="utf-8")
+            for path in (empty, script, found):
+                path.touch()
+            inputs = [str(own), *(file for file in files if not is_project(file))]
+            add = ["add", "--frozen", "--raw", "--script", str(script)]
+            self._uv(scratch, [*add, *(f"--requirements={each}" for each in inputs)])
+            block = re.sub(r"(?m)^# ?(///.*)?", "", script.read_text(encoding="utf-8"))
+            # With no settings, since an index of theirs would hide the file's.
+            (scratch / "uv.toml").write_text("")
+            emit = ["compile", str(empty), "--offline", "--emit-index-url", "--emit-find-links"]
+            emit += ["--no-header", "-o", str(found), *(f"--overrides={each}" for each in inputs)]
+            self._pip(scratch, emit)
+            named = found.read_text(encoding="utf-8").splitlines()
+        indexes = [line for line in named if line != f"--index-url {_UVS_INDEX}"]
+        return "\n".join([*indexes, *tomllib.loads(block).get("dependencies", [])])
 
     def lock(
         self,
@@ -91,7 +127,13 @@ class Resolver:
                     arguments += filter(None, [flag, str(path)])
             if said := self._pip(scratch, arguments):
                 if "No solution found" in said:
-                    raise Unresolvable(target, said)
+                    raise Unresolvable(target, said, files)
+                if files and re.search(_UNREADABLE, said):
+                    raise PackageError(
+                        f"{' or '.join(files)} cannot be read as requirements.",
+                        "Mend the line that uv names below, and save the file as UTF-8.",
+                        log=last_lines(said),
+                    )
                 raise _failed(f"Resolving the packages for {target}", said)
             text = lock.read_text(encoding="utf-8")
             packages: list[Locked] = tomllib.loads(text).get("packages", [])
@@ -157,12 +199,15 @@ class Resolver:
             yield Path(name).resolve()
 
     def _pip(self, scratch: Path, arguments: Sequence[str]) -> str:
-        """Run ``uv pip``, and return its complaint if it has one."""
+        return self._uv(scratch, ["pip", *arguments])
+
+    def _uv(self, scratch: Path, arguments: Sequence[str]) -> str:
+        """Run uv, and return its complaint if it has one."""
         env = {k: v for k, v in os.environ.items() if k[:3] != "UV_" or _KEPT_VARIABLES.match(k)}
         env |= {"UV_PYTHON_DOWNLOADS": "never", "UV_NO_WRAP": "1", "NO_COLOR": "1"}
         if self.indexes.certificate and os.path.isfile(self.indexes.certificate):
             env["SSL_CERT_FILE"] = self.indexes.certificate
-        command = [find_uv_bin(), "pip", *arguments, "--python", sys.executable]
+        command = [find_uv_bin(), *arguments, "--python", sys.executable]
         reply = run([*command, "--config-file", str(scratch / "uv.toml")], env=env)
         return (reply.stderr or f"status {reply.returncode}") if reply.returncode else ""
 
