@@ -40,7 +40,7 @@ def load(data: bytes | str, headings: Collection[str] | None = None) -> Any:
         if headings is not None and isinstance(root, yaml.MappingNode):
             root.value = [pair for pair in root.value if str(pair[0].value) in headings]
         _refuse_repeated_keys(root, set())
-        return root and loader.construct_document(root)  # type: ignore[no-untyped-call]
+        return root and loader.construct_document(root)
     except yaml.reader.ReaderError as error:
         raise ValueError(f"it is not UTF-8 text (at byte {error.position})") from None
     except yaml.MarkedYAMLError as error:
