@@ -151,19 +151,21 @@ class Pins:
     def _names_other_dask(self, wanted: Wanted, ours: Mapping[str, str]) -> bool:
         """Whether the user's own lines rule out this computer's Dask, by a constraint too."""
         pinned = [name for name in selection.DASK if name in ours and name not in self.shipped]
-        try:
-            direct = self.resolver.lock(
-                self.target,
-                [*pinned, *wanted.lines],
-                files=wanted.files,
-                excludes=sorted(self.shipped),
-                prefer=ours,
-                dependencies=False,
-                folders=True,
-            )
-        except Unresolvable:
-            return False
-        return any(p.get("version") != ours[p["name"]] for p in direct if p["name"] in pinned)
+        for folders in (False, True) if self.resolver.has_folders else (False,):
+            try:
+                direct = self.resolver.lock(
+                    self.target,
+                    [*pinned, *wanted.lines],
+                    files=wanted.files,
+                    excludes=sorted(self.shipped),
+                    prefer=ours,
+                    dependencies=False,
+                    folders=folders,
+                )
+            except Unresolvable:
+                continue
+            return any(p.get("version") != ours[p["name"]] for p in direct if p["name"] in pinned)
+        return False
 
     def _needs_of_shipped(self, left_out: Collection[str]) -> Iterable[str]:
         """The resolver never sees the local wheels, so it is told what else they need there."""

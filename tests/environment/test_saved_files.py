@@ -47,6 +47,13 @@ def test_another_dask_is_obeyed_however_it_is_named(with_dask, tmp_path):
         assert planned(with_dask.resolve(pip=pip)) == {"dask": "1.0", "distributed": "1.0"}
 
 
+def test_a_folder_of_wheels_does_not_hide_the_other_dask(with_dask, start_index, monkeypatch):
+    folder = start_index("folder")
+    folder.add("dask", "2.0")
+    monkeypatch.setenv("UV_INDEX", folder.folder.as_uri())
+    assert planned(with_dask.resolve(pip=["dask==1.0"]))["distributed"] == "1.0"
+
+
 def test_a_package_that_needs_another_dask_does_not_move_it(index, with_dask):
     index.add("plugin", requires=["dask<2"])
     with pytest.raises(PackageError, match="plugin"):
