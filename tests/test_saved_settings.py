@@ -1,5 +1,6 @@
 """Dask's YAML and variables, as people and their editors write them."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -22,7 +23,7 @@ def saved(tmp_path, monkeypatch):
     before = dict(dask.config.config)
 
     def save(text, name="vm.yaml"):
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, encoding="utf-8")
         dask.config.config.update(dask.config.collect([tmp_path], env={}))
 
     yield save
@@ -57,6 +58,14 @@ vmprovider:
     assert (options.max_cost, options.filesystem_size) == (1.5, 1000)
     assert options.worker_options == {"memory_limit": 0.5, "validate": False}
     assert gcp({}).instance_labels == {"centre": "0420", "audited": "true"}
+
+
+def test_utf_8_is_read_as_such_where_dask_reads_it_as_windows_does(saved, monkeypatch):
+    as_windows = functools.partial(open, encoding="cp1252")
+    monkeypatch.setattr(dask.config, "open", as_windows, raising=False)
+    saved("vmprovider: {ec2: {env_vars: {CITY: Zürich}}}")
+    assert dask.config.get("vmprovider.ec2.env_vars.CITY") == "ZÃ¼rich"
+    assert ec2({}).env_vars == {"CITY": "Zürich"}
 
 
 def test_the_later_file_wins_and_so_does_a_change_in_python(saved):

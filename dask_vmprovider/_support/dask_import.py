@@ -32,8 +32,12 @@ def unreadable(error: ValueError) -> ConfigurationError:
     named = re.search(r"file at ['\"](.*)['\"] is malformed", str(error))
     cause = f"Dask cannot read its configuration file{f' {named[1]}' if named else ''}"
     if isinstance(error.__context__, UnicodeError):
-        encoding = getattr(error.__context__, "encoding", "utf-8").upper()
-        return ConfigurationError(f"{cause}: it is not {encoding} text.", "Save it as UTF-8.")
+        if getattr(error.__context__, "encoding", "") == "utf-8":
+            return ConfigurationError(f"{cause}: it is not UTF-8 text.", "Save it as UTF-8.")
+        return ConfigurationError(
+            f"{cause} in this computer's default encoding.",
+            "Save it as UTF-8, and set PYTHONUTF8=1.",
+        )
     if mark := getattr(error.__context__, "problem_mark", None):
         problem = getattr(error.__context__, "problem", "")
         return ConfigurationError(f"{cause}: {problem} (line {mark.line + 1}).", "Mend that line.")

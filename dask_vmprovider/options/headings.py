@@ -24,13 +24,13 @@ LEGACY_NAMESPACE = "cloudprovider"
 """dask-cloudprovider's."""
 
 
-def files_with(*headings: str) -> list[Path]:
-    """Dask's files that have one of these top-level headings, weakest first."""
+def files_with(*headings: str) -> dict[Path, Any]:
+    """Dask's reading of its files that have one of these top-level headings, weakest first."""
     try:
         found = list(dask.config.collect_yaml(dask.config.paths, return_paths=True))
     except ValueError as error:  # it has been changed since Dask was imported
         raise unreadable(error) from None
-    return [path for path, content in found if content.keys() & set(headings)]
+    return {path: content for path, content in found if content.keys() & set(headings)}
 
 
 def check(config: Mapping[str, Any], sections: Collection[str]) -> None:

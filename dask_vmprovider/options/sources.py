@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.config
 
@@ -39,21 +39,33 @@ class Source:
         return f" under {self.heading} in {place}"
 
 
+class _Reading(NamedTuple):
+    """A file as Dask read it, with 3.10 for a number and in the locale's encoding, and as it is."""
+
+    path: Path
+    dasks: Any
+    written: Any
+
+
 def configured(section: str, sections: Collection[str]) -> Iterator[Source]:
     """A section's settings, weakest source first. ``sections`` are all that some class reads."""
     # Dask reads its variables once, at import; a notebook often sets them later.
     variables = dask.config.collect_env(os.environ)
     for config in (dask.config.config, variables):
         headings.check(config, sections)
-    documents = _documents() if {NAMESPACE, LEGACY_NAMESPACE} & dask.config.config.keys() else {}
+    documents = _documents() if {NAMESPACE, LEGACY_NAMESPACE} & dask.config.config.keys() else []
     for namespace in (LEGACY_NAMESPACE, NAMESPACE):
         heading = f"{namespace}.{section}"
-        written = {path: _section(each, namespace, section) for path, each in documents.items()}
+        readings = [
+            _Reading(path, *(_section(each, namespace, section) for each in both))
+            for path, *both in documents
+        ]
         from_variables = _as_exported(_section(variables, namespace, section), heading)
-        passed_over = {*map(_plain, from_variables), *_others_defaults(namespace, section, written)}
+        unchosen = _others_defaults(namespace, section, readings)
+        passed_over = {*map(_plain, from_variables), *unchosen}
         current = _section(dask.config.config, namespace, section)
         settings = {key: each for key, each in current.items() if _plain(key) not in passed_over}
-        yield _from_files(settings, heading, written)
+        yield _from_files(settings, heading, readings)
         yield Source(from_variables, heading, files=None)
 
 
@@ -71,42 +83,38 @@ def _section(config: Any, namespace: str, section: str) -> Mapping[str, Any]:
     return found if isinstance(found, Mapping) else {}
 
 
-def _documents() -> dict[Path, Any]:
-    """Our parts of Dask's files as they are written, weakest first."""
-    documents = {}
-    for path in headings.files_with(NAMESPACE, LEGACY_NAMESPACE):
+def _documents() -> list[_Reading]:
+    """Our parts of Dask's files, strongest first."""
+    readings = []
+    for path, dasks in reversed(headings.files_with(NAMESPACE, LEGACY_NAMESPACE).items()):
         try:
-            documents[path] = yaml_files.load(read_bytes(path), (NAMESPACE, LEGACY_NAMESPACE))
+            written = yaml_files.load(read_bytes(path), (NAMESPACE, LEGACY_NAMESPACE))
         except (OSError, ValueError) as error:
             raise ConfigurationError(f"{path} cannot be read: {error}.", "Mend it.") from None
-    return documents
+        readings.append(_Reading(path, dasks, written))
+    return readings
 
 
-def _from_files(
-    settings: dict[str, Any], heading: str, written: Mapping[Path, Mapping[str, Any]]
-) -> Source:
-    """Dask has read the files already, so give back the text that it has made into numbers."""
+def _from_files(settings: dict[str, Any], heading: str, readings: list[_Reading]) -> Source:
     files: dict[str, Path] = {}
     keys = {_plain(key): key for key in settings}
-    for path, section in reversed(list(written.items())):
-        for name, text in section.items():
+    for path, dasks, written in readings:
+        for name, text in written.items():
             if (key := keys.get(_plain(name))) is not None:
-                value = settings[key] = _as_written(settings[key], text)
+                value = settings[key] = _as_written(settings[key], dasks.get(name), text)
                 if value == text or isinstance(value, Mapping):
                     files.setdefault(_plain(name), path)
     return Source(settings, heading, files)
 
 
-def _as_written(value: Any, written: Any, depth: int = parse.DEEPEST) -> Any:
-    """``value`` may have been changed since the file was read, and then it stands."""
-    if isinstance(written, parse.Unquoted):
-        return written if value == written.typed else value
-    if depth and isinstance(value, Mapping) and isinstance(written, Mapping):
-        return {key: _as_written(each, written.get(key), depth - 1) for key, each in value.items()}
-    if depth and isinstance(value, list) and isinstance(written, list):
-        pairs = zip(value, [*written, *[None] * len(value)], strict=False)
-        return [_as_written(each, text, depth - 1) for each, text in pairs]
-    return value
+def _as_written(value: Any, dasks: Any, written: Any, depth: int = parse.DEEPEST) -> Any:
+    """The file's own text, wherever the value is still what Dask made of that text."""
+    if depth and all(isinstance(each, Mapping) for each in (value, dasks, written)):
+        return {
+            key: _as_written(each, dasks.get(key), written.get(key), depth - 1)
+            for key, each in value.items()
+        }
+    return written if depth and value == dasks and written is not None else value
 
 
 def _as_exported(settings: Mapping[str, Any], heading: str) -> dict[str, Any]:
@@ -124,12 +132,10 @@ def _as_exported(settings: Mapping[str, Any], heading: str) -> dict[str, Any]:
     return exported
 
 
-def _others_defaults(
-    namespace: str, section: str, written: Mapping[Path, Mapping[str, Any]]
-) -> list[str]:
+def _others_defaults(namespace: str, section: str, readings: list[_Reading]) -> list[str]:
     """Importing dask-cloudprovider fills Dask's configuration with values that nobody chose."""
     defaults = _section(dask.config.merge(*dask.config.defaults), namespace, section)
-    chosen = {_plain(key) for each in written.values() for key in each}
+    chosen = {_plain(key) for each in readings for key in each.written}
     current = _section(dask.config.config, namespace, section)
     untouched = (_plain(key) for key, value in defaults.items() if current.get(key) == value)
     return [key for key in untouched if key not in chosen]
