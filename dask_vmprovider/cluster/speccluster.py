@@ -285,6 +285,7 @@ class SessionCluster(SpecCluster):
 
     async def _introduce(self, private_address: str) -> None:
         """Start following the scheduler, and let clients find it by either of its addresses."""
+        assert self.scheduler_comm
         cluster, address = self._session.record.cluster, self.scheduler_comm.address
         await self.scheduler_comm.set_metadata(keys=[OUTSIDE, address], value=True)
         await Cluster._start(self)
@@ -313,6 +314,7 @@ class SessionCluster(SpecCluster):
 
     async def _refresh_workers(self) -> None:
         """``scheduler_info`` has each worker as it was when it joined, before it was running."""
+        assert self.scheduler_comm
         # Upstream replaces the whole of it, which undoes a change that was heard meanwhile.
         fresh = (await self.scheduler_comm.identity(n_workers=-1))["workers"]
         known = self.scheduler_info["workers"]
