@@ -14,6 +14,7 @@ from dask_vmprovider.firewall import Firewall
 from dask_vmprovider.model import SCHEDULER, WORKER, ClusterIdentity
 from dask_vmprovider.options import coiled
 from dask_vmprovider.session.recorded_options import options_of, refuse_unusable
+from tests.clouds.guests import CLIENT_ADDRESS
 from tests.kit import cluster_class
 from tests.test_option_traits import started
 
@@ -144,11 +145,11 @@ def test_me_is_this_computers_address_as_the_start_finds_it(checkip):
 
 @pytest.mark.slow
 def test_a_cluster_for_me_admits_this_computer_and_its_record_says_whom(cloud, launch, checkip):
-    checkip.answer = b"127.0.0.1"
+    checkip.answer = CLIENT_ADDRESS.encode()
     cluster = launch(cloud, name="mine", allow_ingress_from="me")
-    checkip.answer = b"203.0.113.7"
+    checkip.answer = b"198.51.100.1"
     with cluster_class(cloud).from_name("mine", progress="none") as attached:
-        assert attached.options.allow_ingress_from == ("127.0.0.1/32",)
+        assert attached.options.allow_ingress_from == (f"{CLIENT_ADDRESS}/32",)
     assert cluster.status.name == "running"
 
 

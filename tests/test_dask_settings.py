@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import warnings
 
 import dask
 import pytest
@@ -123,9 +124,9 @@ def test_the_scheduler_has_its_settings_and_a_short_idle_timeout_is_the_stated_r
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:distributed.worker.lifetime")
 @pytest.mark.parametrize("restart", [True, False])
 def test_a_worker_is_renewed_on_its_vm_when_its_lifetime_ends(restart):
+    warnings.filterwarnings("ignore", "distributed.worker.lifetime")
     keywords = {"lifetime": "8s", "lifetime_restart": restart}
     options = {**CHEAP, "worker_class": "distributed.Nanny", "worker_options": keywords}
     with LocalVMCluster(n_workers=1, **options) as cluster, cluster.get_client() as client:

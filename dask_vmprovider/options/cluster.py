@@ -51,7 +51,7 @@ class Options(EnvironmentOptions):
     n_workers: int = option(
         0,
         values.vm_count_or_range,
-        """How many worker VMs to start with, 10,000 at most. A range such as `[2, 20]` (as text,
+        """How many worker VMs to start with. At most 10,000. A range such as `[2, 20]` (as text,
         `2:20`) starts with the first number, and then adapts between the two.""",
     )
     adapt_range: tuple[int, int] | None = None
