@@ -204,6 +204,8 @@ class VM:
     """It is pending in the cloud's queue, neither booting nor billed."""
     remedy: str = ""
     """Set if the cloud ended it for a reason that will last, and so is no preemption."""
+    stopped: float | None = None
+    """When it was powered off, if it is and the cloud says."""
 
     @property
     def cluster_id(self) -> str:

@@ -1,10 +1,11 @@
-"""The only local state: one record for each cluster, which only its owner can read."""
+"""The only local state: each cluster's record and last logs, which only their owner can read."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from dask_vmprovider._support import codec
 from dask_vmprovider._support.folders import state_folder as state_folder
 from dask_vmprovider._support.folders import state_path, unusable
 from dask_vmprovider.agent import protocol
+from dask_vmprovider.agent.hub.tail import Entry
 from dask_vmprovider.agent.wire import write_atomically
 from dask_vmprovider.errors import RecordError
 from dask_vmprovider.model import ClusterIdentity, slug
@@ -25,7 +27,12 @@ from dask_vmprovider.transport.tls import Keys
 
 FORMAT = protocol.VERSION
 _FOLDER = "clusters"
+_LOGS_FOLDER = "logs"
+"""Apart from the records, all of which most commands read."""
+_MOST_LOGS = 200
 _LOCK_SECONDS = 10
+
+Logs = dict[str, list[Entry]]
 
 
 def process_stamp(pid: int | None = None) -> list[float]:
@@ -63,6 +70,13 @@ class Record:
     """The process that will delete the cluster when it exits, if any."""
     ended: str | None = None
     """Why it ended."""
+    ended_between: list[Any] | None = None
+    """The earliest and the latest time at which it can have. The first release kept none."""
+    last_seen: float | None = None
+    """When its hub last answered a process on this computer, to within a minute."""
+    limits: dict[str, float | None] = field(default_factory=dict)
+    ends_with_script: bool = False
+    """Both tell what may have ended it, if nobody saw that."""
     swept: bool = False
     """Whether nothing of it is left in the cloud."""
     past: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -74,12 +88,16 @@ class Record:
     def has_ended(self) -> bool:
         return bool(self.ended) or (self.holder is not None and not is_running(self.holder))
 
+    @property
+    def is_held(self) -> bool:
+        """Whether its founder is still there, and will note how it ends."""
+        return self.holder is not None and not self.has_ended
+
     def goes_by(self, name: str) -> bool:
         return slug(name) in (slug(self.cluster.name), self.cluster.id)
 
-    def mark_gone(self, reason: str, swept: bool = True) -> None:
-        """Note that the cluster has been torn down. An earlier reason stands."""
-        self.ended = self.ended or reason
+    def mark_gone(self, swept: bool = True) -> None:
+        """Note that the cluster has been torn down."""
         self.swept, self.boot_keys, self.dask_keys = swept, None, None
 
     def dumps(self) -> str:
@@ -125,6 +143,11 @@ def records() -> Iterator[Record]:
                 yield read(path)
 
 
+def count() -> int:
+    """Of all records, those that cannot be read too."""
+    return len(list(state_path(_FOLDER).glob("*.json")))
+
+
 def latest(cloud: str, name: str, live_first: bool = False) -> Record | None:
     """The newest record of this name or id."""
     named = [record for record in records() if record.cloud == cloud and record.goes_by(name)]
@@ -149,11 +172,35 @@ def update(cluster_id: str, change: Callable[[Record], None]) -> None:
         before = read(_path(cluster_id))
         record = copy.copy(before)
         change(record)
-        record.ended = before.ended or record.ended
+        if before.ended:
+            record.ended, record.ended_between = before.ended, before.ended_between
         record.swept |= before.swept
         if before.boot_keys is None:
             record.boot_keys = record.dask_keys = None
         write_atomically(_path(cluster_id), record.dumps())
+
+
+def logs(cluster_id: str) -> Logs:
+    """By VM. Empty if there are none, or they are damaged."""
+    try:
+        saved = json.loads((state_path(_LOGS_FOLDER) / f"{cluster_id}.json").read_bytes())
+        return {
+            vm: [(float(at), str(source), bool(bad), str(text)) for at, source, bad, text in lines]
+            for vm, lines in saved.items()
+        }
+    except (OSError, ValueError, TypeError, AttributeError, RecursionError):
+        return {}
+
+
+def update_logs(cluster_id: str, change: Callable[[Logs], Logs]) -> None:
+    """For a cluster that has a record. Only the latest clusters' logs are kept."""
+    if not os.path.exists(_path(cluster_id)):
+        return
+    with _locked():
+        folder = state_folder(_LOGS_FOLDER)
+        write_atomically(folder / f"{cluster_id}.json", json.dumps(change(logs(cluster_id))))
+        for path in sorted(folder.glob("*.json"), key=os.path.getmtime)[:-_MOST_LOGS]:
+            path.unlink()
 
 
 def _path(cluster_id: str) -> Path:

@@ -17,7 +17,7 @@ from . import trouble
 from .hub.jobs import Jobs
 from .hub.server import serve
 from .hub.state import Hub
-from .hub.watchdog import orphan_limit
+from .hub.watchdog import LIFETIME_REASON, SHUTTING_DOWN, ending_line, orphan_limit
 from .journal import Journal
 from .link import Link
 from .node import Node
@@ -26,6 +26,7 @@ from .steps import Failure
 from .wire import HubConnection, tls_context
 
 _NOTICE_PAUSE = 2
+_REST_OF_ERROR = 0.01  # for the other lines of a traceback
 _SHUTDOWN_GRACE = 25  # the unit allows 30 s
 _TEARDOWN_SECONDS = 300
 
@@ -55,13 +56,13 @@ class Agent:
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_shutdown)
         # An install can take long, and must not keep a VM from ending.
-        for job in (self._run_dask, self._watch_for_preemption):
+        for job in (self._run_dask, self._watch_for_preemption, self._report_errors):
             threading.Thread(target=job, daemon=True).start()
         reason = None
         while not reason:
             time.sleep(0.2)
             reason = self._reason_to_end()
-        self.journal.system(f"ending: {reason}")
+        self.journal.system(ending_line(reason, time.time()))
         if self.hub and self.shutdown_at is None:
             self.hub.announce_end(reason)
         self.link.report()
@@ -99,6 +100,14 @@ class Agent:
         self.journal.system("the cloud is about to take this VM back")
         self.link.tell(notice="preempted")
 
+    def _report_errors(self) -> None:
+        """At once, since a client that meets an error may close the cluster within a second."""
+        while self.journal.has_new_error.wait():
+            time.sleep(_REST_OF_ERROR)
+            self.journal.has_new_error.clear()
+            self.link.report()
+            time.sleep(self.link.orders.get("interval", 1))
+
     def _on_shutdown(self, *_: object) -> None:
         self.shutdown_at = time.monotonic()
 
@@ -107,7 +116,7 @@ class Agent:
         if self.shutdown_at is not None:
             return self._leave_gracefully(now - self.shutdown_at)
         if self.boot["lifetime"] and time.time() > self.born + self.boot["lifetime"]:
-            return "it reached its max_lifetime"
+            return LIFETIME_REASON
         if not self.link.manifest:
             arrival = max(self.started, self.hub.last_upload if self.hub else 0)
             return "the bundle never arrived" if now - arrival > self.boot["patience"] else None
@@ -134,7 +143,7 @@ class Agent:
             in_use = self.node.workers and self.link.report()
             if in_use and not (self.link.orders["ended"] or self.link.orders["paused"]):
                 return None
-        return "the VM is shutting down"
+        return SHUTTING_DOWN
 
 
 def main(home: Path) -> None:

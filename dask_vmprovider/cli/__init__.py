@@ -10,6 +10,8 @@ import pkgutil
 import click
 
 from dask_vmprovider import clouds
+from dask_vmprovider._support.dask_import import import_dask
+from dask_vmprovider.errors import ConfigurationError
 
 _HOMES = {
     "lifecycle": ("up", "scale", "pause", "resume", "down", "reap"),
@@ -28,6 +30,10 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         for module, names in _HOMES.items():
             if cmd_name in names:
+                try:
+                    import_dask()
+                except ConfigurationError as error:
+                    raise click.UsageError(str(error)) from None
                 command: click.Command = pkgutil.resolve_name(f"{__name__}.{module}:{cmd_name}")
                 return command
         return None

@@ -32,7 +32,7 @@ def dashboard(call: Invocation, cluster: str, port: int, browse: bool) -> None:
         if browse:
             webbrowser.open(f"{tunnel.url}/status")
         tunnel.wait()
-    output.say("The cluster has ended.")
+    output.say_ending(tunnel.ending)
 
 
 @command()

@@ -62,6 +62,8 @@ class Command(click.Command):
         self._runs_script = runs_script
         self._flagged: tuple[str, ...] = flags.WHERE + flags.WHAT if creates else flags.WHERE
         self._flagged += ("progress",) if shows_progress else ()
+        own = {param.name for param in self.params}
+        self._flagged = tuple(name for name in self._flagged if name not in own)
         self.params += [flags.cloud_flag(), *flags.generated(self._flagged)]
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -91,7 +93,7 @@ class Command(click.Command):
         typed = ctx.get_parameter_source("cloud") is click.core.ParameterSource.COMMANDLINE
         if typed and before and own != before:
             raise errors.ConfigurationError("--cloud is given twice.", "Give it once.")
-        names = [params["cluster"]] if "cluster" in params else params.get("clusters", ())
+        names = [params["cluster"]] if params.get("cluster") else params.get("clusters", ())
         return Invocation(flags.choose_cloud(before or own, names), options)
 
     def _status_of(self, error: Exception) -> int:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 
-from dask_vmprovider._support.files import read_text
+from dask_vmprovider._support.files import read_bytes
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import Invocation, agrees, command, json_flag, yes_flag
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
+from dask_vmprovider.options import yaml_files
 from dask_vmprovider.options.sources import NAMESPACE
 
 _REPORT = Path("dask-vm-doctor.json")
@@ -103,19 +103,19 @@ def _offer(section: str, settings: dict[str, Any], write: bool | None, may_ask: 
         folder = Path.home() / ".config" / "dask"  # Dask reads this one as well
     path = folder / f"{NAMESPACE}-{section}.yaml"
     try:
-        whole = yaml.safe_load(read_text(path)) if path.exists() else {NAMESPACE: {section: {}}}
+        whole = yaml_files.load(read_bytes(path)) if path.exists() else {NAMESPACE: {section: {}}}
         saved = {key.replace("-", "_"): each for key, each in whole[NAMESPACE][section].items()}
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError, UnicodeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise ConfigurationError(f"{path} holds something else.", "Move it away.") from error
     if saved == saved | settings:
         return output.say(f"{path} already has these settings.")
     whole[NAMESPACE][section] = saved | settings
     if not write:
-        output.say(f"\n{yaml.safe_dump({NAMESPACE: {section: settings}})}")
+        output.say(f"\n{yaml_files.dump({NAMESPACE: {section: settings}})}")
         if not may_ask:
             return output.say(f"--write saves this in {path}.")
         if not click.confirm(f"Save this in {path}?", err=True):
             return None
     folder.mkdir(parents=True, exist_ok=True)
-    path.write_text(yaml.safe_dump(whole))
+    path.write_text(yaml_files.dump(whole))
     return output.say(f"Saved in {path}.")

@@ -10,8 +10,8 @@ import click
 
 from dask_vmprovider._support import codec
 from dask_vmprovider.cli import output
-from dask_vmprovider.cli.command import Invocation, command, json_flag
-from dask_vmprovider.manage.views import Details, Usage, WorkerGroup
+from dask_vmprovider.cli.command import Invocation, command, json_flag, naming_flag
+from dask_vmprovider.manage.views import Details, Spend, Subtotal, Usage, WorkerGroup
 from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.ui.progress.board import clock
 
@@ -67,10 +67,23 @@ def status(call: Invocation, cluster: str, history: bool, as_json: bool) -> None
 
 
 @command()
-@click.argument("cluster")
+@click.argument("cluster", required=False)
+@click.option("--since", metavar="TIME", help='An ISO date or time, or an age such as "30 days".')
+@click.option("--until", metavar="TIME", help="The same.")
 @json_flag
-def cost(call: Invocation, cluster: str, as_json: bool) -> None:
-    """Show what a cluster has cost, by VM."""
+def cost(
+    call: Invocation, cluster: str | None, since: str | None, until: str | None, as_json: bool
+) -> None:
+    """Show what clusters have cost.
+
+    With CLUSTER, by VM. Without, all that are on record on this computer, by day and by name.
+    """
+    if cluster is None:
+        with naming_flag("since=", "--since="), naming_flag("until=", "--until="):
+            spend = call.manager.spend(since=since, until=until)
+        return output.as_json(spend) if as_json else _show_spend(spend)
+    if since or until:
+        raise click.UsageError("--since and --until are for all clusters. Leave out CLUSTER.")
     found = call.manager.report(cluster)
     if as_json:
         figures = {"is_complete": found.is_complete, "vms": found.vms}
@@ -79,8 +92,11 @@ def cost(call: Invocation, cluster: str, as_json: bool) -> None:
         ("VM", "MACHINE", "BILLED", "COST"),
         ((vm.name, vm.machine, clock(vm.hours * 3600), dollars(vm.cost)) for vm in found.vms),
     )
+    if found.ended:
+        output.say(found.ended)
+        output.say(f"This counts up to {_when(found.until)}.")
     if not found.is_complete:
-        output.say(f"This counts up to {_when(found.until)}, when the cluster was last seen here.")
+        output.say("This computer did not see its end, so it counts the VMs that it last saw.")
     return output.show(f"In all: {dollars(found.cost.total) if found.ended else found.cost}")
 
 
@@ -109,6 +125,25 @@ def report(call: Invocation, cluster: str, file: Path | None, as_json: bool) -> 
     if as_json:
         return click.echo(found.to_json())
     return output.show(found.save(file or f"dask-{found.id}.html"))
+
+
+def _show_spend(spend: Spend) -> None:
+    for head, subtotals in (("DAY", spend.by_day), ("NAME", spend.by_name)):
+        rows = [
+            (key or "(no name)", len(each.clusters), f"{each.hours:.2f}", _amount(each))
+            for key, each in subtotals.items()
+        ]
+        if rows:
+            output.table((head, "CLUSTERS", "VM-HOURS", "COST"), rows)
+            output.show()
+    output.show(f"In all: {_amount(spend.total)}")
+    for note in spend.notes:
+        output.say(note)
+
+
+def _amount(subtotal: Subtotal) -> str:
+    is_floor = subtotal.cost is not None and not subtotal.is_complete
+    return dollars(subtotal.cost) + (" or more" if is_floor else "")
 
 
 def _facts(details: Details) -> list[tuple[str, object]]:

@@ -28,10 +28,11 @@ def up(call: Invocation, adapt: tuple[int, int] | None, as_json: bool) -> None:
 
     It ends by itself when it has been idle for long enough. --adapt implies --detached.
     """
-    if adapt:
-        call.require_detached("--adapt")
+    adapts = adapt or call.options.adapt_range
+    if adapts:
+        call.require_detached("--adapt" if adapt else "A range in --n-workers")
     summary = call.manager.create(adapt=adapt)
-    if call.options.no_client_timeout and not (adapt or call.options.detached):
+    if call.options.no_client_timeout and not (adapts or call.options.detached):
         output.say("From now on it needs no client. Its other limits stay.")
     if as_json:
         return output.as_json(summary)

@@ -14,6 +14,7 @@ import click
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.cli import output
 from dask_vmprovider.cli.command import Invocation, command, naming_flag
+from dask_vmprovider.errors import ClusterEndedError
 from dask_vmprovider.manage.views import LogLine
 
 
@@ -25,7 +26,9 @@ from dask_vmprovider.manage.views import LogLine
     type=click.Choice(["script", "vms", "system", "dask"]),
     help="vms is system and dask. By default the script, if there is one and no filter is given.",
 )
-@click.option("--node", "nodes", multiple=True, help="Only this VM or group, such as worker-0.")
+@click.option(
+    "--node", "nodes", multiple=True, help="Only this VM (worker-0), group or worker's address."
+)
 @click.option("--since", metavar="TIME", help='An ISO time, or an age such as "10 minutes".')
 @click.option("--until", metavar="TIME", help="The same.")
 @click.option("--errors-only", is_flag=True, help="Only errors and tracebacks.")
@@ -40,14 +43,17 @@ def logs(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Print the VMs' logs, or a script's output."""
+    """Print the VMs' logs, or a script's output.
+
+    Of a cluster that has ended, it prints the last lines, which this computer has kept.
+    """
     of_vms = as_json or any(filters.values()) or source not in (None, "script")
     if of_vms and (url or source == "script"):
         raise click.UsageError("A script's output takes no filter, and no --json.")
     if follow and filters["until"]:
         raise click.UsageError("Give either --follow or --until.")
     if not (url or source == "script"):
-        if of_vms or not call.manager.has_script(cluster):
+        if of_vms or not _has_script(call, cluster):
             filters["source"] = None if source == "vms" else source
             return _print_lines(call, cluster, follow, as_json, filters)
         output.say("This is its script's output. --source vms gives the VMs' logs.")
@@ -55,6 +61,13 @@ def logs(
     with naming_flag("`output`", "--output"):
         call.manager.script_output(cluster, follow=follow, output=url, out=out, err=err)
     return None
+
+
+def _has_script(call: Invocation, cluster: str) -> bool:
+    try:
+        return call.manager.has_script(cluster)
+    except ClusterEndedError:  # its output has gone with it, but the VMs' last logs have not
+        return False
 
 
 class _Printable(io.TextIOBase):
@@ -77,8 +90,7 @@ def _print_lines(
     with lines:
         for line in lines:
             output.show(json.dumps(dataclasses.asdict(line)) if as_json else _format(line))
-    if follow:
-        output.say("The cluster has ended.")
+    output.say_ending(lines.ending)
 
 
 def _format(line: LogLine) -> str:

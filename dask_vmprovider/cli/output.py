@@ -13,7 +13,7 @@ from rich.cells import cell_len
 from dask_vmprovider._support import codec
 from dask_vmprovider.agent.journal import printable
 from dask_vmprovider.errors import VMProviderError
-from dask_vmprovider.manage.views import Summary
+from dask_vmprovider.manage.views import Ending, Summary
 
 _COLOURS = {
     **dict.fromkeys(("running", "joined", "ok"), "green"),
@@ -57,14 +57,22 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         click.echo("  ".join(styled).rstrip())
 
 
-def clusters(found: Iterable[Summary]) -> None:
-    table(
-        ("NAME", "STATE", "WORKERS", "AGE", "OWNER", "ZONES", "ID"),
-        (
-            (c.name, c.state, c.workers, span(time.time() - c.created), c.owner, c.zones, c.id)
-            for c in found
-        ),
-    )
+def clusters(found: Sequence[Summary]) -> None:
+    heads = ["NAME", "STATE", "WORKERS", "AGE", "OWNER", "ZONES", "ID"]
+    rows = [
+        [c.name, c.state, c.workers, span(time.time() - c.created), c.owner, c.zones, c.id]
+        for c in found
+    ]
+    if any(c.ending for c in found):
+        heads.append("ENDED")
+        for row, c in zip(rows, found, strict=True):
+            row.append(c.ending and f"{c.ending.when}: {c.ending.reason}")
+    table(heads, rows)
+
+
+def say_ending(ending: Ending | None) -> None:
+    if ending:
+        say(f"The cluster has ended: {ending.reason}. That was {ending.when}.")
 
 
 def span(seconds: float) -> str:

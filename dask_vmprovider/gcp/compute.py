@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from dask_vmprovider.errors import ConfigurationError, TransientError, VMProviderError
@@ -25,7 +26,8 @@ from dask_vmprovider.retry import pauses
 # Whole instances would each bring their user-data.
 _FIELDS = (
     "name,zone,status,statusMessage,labels,machineType,creationTimestamp,tags/items,"
-    "scheduling/provisioningModel,networkInterfaces(networkIP,accessConfigs/natIP)"
+    "lastStopTimestamp,scheduling/provisioningModel,"
+    "networkInterfaces(networkIP,accessConfigs/natIP)"
 )
 _STATES = {
     **dict.fromkeys(("PENDING", "PROVISIONING", "STAGING", "REPAIRING"), VMState.PENDING),
@@ -48,6 +50,8 @@ def vm_id(zone: str, name: str) -> str:
 def to_vm(instance: Json) -> VM:
     zone = names.last(instance["zone"])
     interface = (instance.get("networkInterfaces") or [{}])[0]
+    # A VM that has been started again keeps the time of its last stop.
+    stopped = instance["status"] == "TERMINATED" and instance.get("lastStopTimestamp")
     return VM(
         id=vm_id(zone, instance["name"]),
         name=instance["name"],
@@ -61,6 +65,7 @@ def to_vm(instance: Json) -> VM:
         private_address=interface.get("networkIP"),
         public_address=(interface.get("accessConfigs") or [{}])[0].get("natIP"),
         reason=instance.get("statusMessage", ""),
+        stopped=datetime.fromisoformat(stopped).timestamp() if stopped else None,
     )
 
 

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Self
 
 from dask_vmprovider.abilities import Helpdesk
+from dask_vmprovider.controller.endings import Ending
 from dask_vmprovider.errors import ClusterEndedError, ConfigurationError
 from dask_vmprovider.manage import describe, queries
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.views import Summary
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.session import attach, recorded_options
+from dask_vmprovider.session import attach, endings, recorded_options
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.store import Record
 
@@ -34,6 +35,11 @@ class Tunnel:
         self.url = url
         self._session = session
         self._release = release
+
+    @property
+    def ending(self) -> Ending | None:
+        """When and why the cluster has ended, if it did while the tunnel was open."""
+        return endings.heard_by(self._session)
 
     def wait(self) -> None:
         """Block until the cluster ends or the tunnel is closed."""
@@ -71,6 +77,10 @@ def dashboard(account: Account, name: str, port: int) -> Tunnel:
 
 def ssh_command(account: Account, name: str, node: str) -> list[str]:
     provider, vms = account.find(name)
+    record = account.records().get(vms[0].cluster_id)
+    if record and endings.is_over(vms) and not any(vm.alive for vm in vms):
+        ending = account.deadline().call(endings.find_out, record, provider, vms)
+        raise endings.error(record, ending, has_vms=True)
     if not isinstance(provider, Helpdesk):
         raise ConfigurationError(
             "The VMs of a local cluster are processes on this computer, which take no login.",

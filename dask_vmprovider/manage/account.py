@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from dask_vmprovider import clouds, store
 from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.controller.core import Role
+from dask_vmprovider.controller.endings import Ending, of_error
 from dask_vmprovider.errors import (
     ClusterEndedError,
+    ConfigurationError,
     PartialListingError,
     RecordError,
     UnreachableError,
+    VMProviderError,
     WaitTimeoutError,
 )
 from dask_vmprovider.model import VM
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import attach, close, finding, recorded_options
+from dask_vmprovider.session import (
+    attach,
+    checkpoints,
+    close,
+    endings,
+    finding,
+    forwarding,
+    notices,
+    recorded_options,
+)
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.ui import progress
 
@@ -59,19 +72,41 @@ class Account:
 
     def find(self, name: str) -> tuple[Provider, list[VM]]:
         provider = self.provider(name)
-        return provider, self.deadline().call(finding.vms_of, provider, name)
+        return provider, self.deadline().call(finding.vms_of, provider, name, self.cloud.section)
 
     def records(self) -> dict[str, store.Record]:
         return {r.cluster.id: r for r in store.records() if r.cloud == self.cloud.section}
 
+    def ended(self, name: str, error: VMProviderError) -> tuple[store.Record, Ending]:
+        """The record of the cluster that ``error`` says has ended, or else that error."""
+        provider = self.provider(name)
+        record = self.deadline().call(endings.last_record, provider, self.cloud.section, name)
+        if record is None:
+            raise error
+        if not isinstance(error, ClusterEndedError):
+            raise ConfigurationError(
+                f"The cluster {name!r} is starting or ending.", "Try again soon."
+            )
+        return record, endings.on_record(record) or of_error(error, time.time())
+
     @contextlib.contextmanager
-    def watch(self, name: str) -> Iterator[Session]:
-        """Look on, without leading the cluster or keeping it alive."""
-        session = self._attach(name, Role.OBSERVER)
+    def watch(self, name: str, renews: bool = False) -> Iterator[Session]:
+        """Look on, without leading the cluster or keeping it alive.
+
+        One that ``renews`` forwarded credentials warns if it stops before its work is done.
+        """
+        session, lapse = self._attach(name, Role.OBSERVER), None
         try:
+            if renews:
+                forwarding.take_over(session)
             yield session
+        except BaseException:
+            lapse = forwarding.hand_off(session) if renews else None
+            raise
         finally:
             close.abandon(session)
+            if lapse:
+                notices.warn(lapse)
 
     @contextlib.contextmanager
     def control(self, name: str) -> Iterator[Session]:
@@ -93,6 +128,6 @@ class Account:
 
 def remember(session: Session) -> None:
     """Bring the record up to date, unless its holder will."""
-    if not session.record.holder:
+    if not session.record.is_held:
         session.collect_work(timeout=10)
-        session.save_history()
+        checkpoints.save(session)

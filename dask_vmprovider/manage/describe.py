@@ -9,7 +9,15 @@ from typing import Any
 from dask_vmprovider.controller.plan import is_paused
 from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.manage.views import Amount, Node, Summary, Usage, Utilization, WorkerGroup
+from dask_vmprovider.manage.views import (
+    Amount,
+    Ending,
+    Node,
+    Summary,
+    Usage,
+    Utilization,
+    WorkerGroup,
+)
 from dask_vmprovider.model import (
     NAME_LABEL,
     OWNER_LABEL,
@@ -56,11 +64,10 @@ def summary(cloud: str, vms: Sequence[VM], record: Record | None) -> Summary:
     )
 
 
-def summary_of_ended(cloud: str, record: Record) -> Summary:
+def summary_of_ended(cloud: str, record: Record, ending: Ending | None) -> Summary:
     cluster = record.cluster
-    return Summary(
-        cluster.name, cluster.id, cloud, cluster.owner, "ended", 0, (), record.created, False
-    )
+    who = cluster.name, cluster.id, cloud, cluster.owner
+    return Summary(*who, "ended", 0, (), record.created, False, ending)
 
 
 def listed_nodes(vms: Sequence[VM]) -> list[Node]:

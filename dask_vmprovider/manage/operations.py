@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from dask_vmprovider import store
 from dask_vmprovider._support.deadline import GRACE, Deadline
 from dask_vmprovider.controller import commands
 from dask_vmprovider.controller.demand import Policy
-from dask_vmprovider.controller.endings import ended_because
+from dask_vmprovider.controller.endings import Ending
 from dask_vmprovider.controller.snapshot import GroupStatus
-from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, RecordError
-from dask_vmprovider.manage import describe
+from dask_vmprovider.errors import ClusterEndedError, ConfigurationError, VMProviderError
+from dask_vmprovider.manage import describe, queries
 from dask_vmprovider.manage.account import CANNOT_BE_ASKED, Account
 from dask_vmprovider.manage.views import Preempted, Summary
 from dask_vmprovider.model import SCHEDULER, SpotPolicy
 from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.cluster import SPOT_ALIAS, spot_policy
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.session import changes, close, notices, pausing, teardown, waits
+from dask_vmprovider.session import changes, close, endings, notices, pausing, teardown, waits
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.phase import Phase
 
@@ -35,15 +35,29 @@ _SLACK_SECONDS = 60
 @contextlib.contextmanager
 def started(account: Account, adapt: tuple[int, int] | None) -> Iterator[VMCluster]:
     """A new cluster, which is deleted afterwards unless it has been detached."""
+    if adapt is not None and account.options.adapt_range:
+        raise ConfigurationError(
+            "adapt and a range in n_workers both set the bounds.", "Give only one."
+        )
     bounds = None if adapt is None else checked("adapt", _bounds, adapt)
     cluster = account.cloud.cluster_class(**{"progress": "none", **account.given})
     try:
         if bounds:
             cluster.adapt(minimum=bounds[0], maximum=bounds[1])
         yield cluster
-    finally:
-        if cluster._session.phase is not Phase.DETACHED:
-            cluster.shutdown()
+    except BaseException as error:
+        if isinstance(error, VMProviderError):
+            shut_down(cluster, f"it was shut down after an error: {error.cause.rstrip('.')}")
+        else:
+            shut_down(cluster, f"it was shut down after {type(error).__name__}")
+        raise
+    shut_down(cluster, "it was shut down")
+
+
+def shut_down(cluster: VMCluster, reason: str) -> None:
+    """Delete it unless it has been detached. The first reason goes on record."""
+    if cluster._session.phase is not Phase.DETACHED:
+        cluster._end(cluster._closing(reason, None))
 
 
 def detached_for(wish: str, account: Account) -> Account:
@@ -62,14 +76,17 @@ def leave_running(account: Account, cluster: VMCluster) -> Summary:
         or cluster._session.phase is not Phase.DETACHED
         or cluster._session.control.status().ended
     ):
-        return describe.summary_of_ended(account.cloud.name, cluster._session.record)
+        ending = endings.heard_by(cluster._session)
+        return describe.summary_of_ended(account.cloud.name, cluster._session.record, ending)
     summary = describe.summary(account.cloud.name, vms, cluster._session.record)
     return dataclasses.replace(summary, state="running")
 
 
 def create(account: Account, adapt: tuple[int, int] | None, options: Mapping[str, Any]) -> Summary:
     account = account.with_options(options)
-    with started(detached_for("adapt", account) if adapt else account, adapt) as cluster:
+    if adapt or account.options.adapt_range:
+        account = detached_for("adapt" if adapt else "A range in n_workers", account)
+    with started(account, adapt) as cluster:
         return leave_running(account, cluster)
 
 
@@ -98,7 +115,7 @@ def update(
         if market:
             changes.set_market(session, group, market)
         if maximum is not None:
-            session.execute(commands.Adapt(group, _policy(before, size, maximum)))
+            session.execute(commands.Adapt(group, _policy(session, before, size, maximum)))
         elif size is not None:
             session.execute(commands.Scale(group, size, force))
         if maximum is not None and session.control.status().leads:
@@ -114,14 +131,17 @@ def delete(account: Account, name: str) -> Summary:
     deadline = account.deadline("close_timeout")
     provider, vms = deadline.call(account.find, name)
     cluster_id = vms[0].cluster_id
-    summary = describe.summary(account.cloud.name, vms, account.records().get(cluster_id))
+    record = account.records().get(cluster_id)
+    summary = queries.summarize(account, provider, vms, record)
+    now = time.time()
+    ending = summary.ending or Ending(_DELETED, now, now)
     with contextlib.suppress(*CANNOT_BE_ASKED), account.watch(cluster_id) as session:
         close.close(session, _DELETED, account.options.close_timeout)
     deadline = Deadline(max(deadline.left, GRACE), option="close_timeout")
     teardown.sweep(provider, cluster_id, vms, deadline)
-    with contextlib.suppress(RecordError):
-        store.update(cluster_id, lambda record: record.mark_gone(ended_because(_DELETED).cause))
-    return dataclasses.replace(summary, state="ended", workers=0, has_keys=False)
+    if record:
+        endings.save(record, ending, is_gone=True)
+    return dataclasses.replace(summary, state="ended", workers=0, has_keys=False, ending=ending)
 
 
 def cordon(account: Account, name: str, node: str, cordoned: bool) -> None:
@@ -187,8 +207,11 @@ def _market(spot: Any) -> SpotPolicy:
     return market  # type: ignore[no-any-return]
 
 
-def _policy(group: GroupStatus, size: int | None, maximum: int) -> Policy:
-    old = group.policy or Policy(minimum=group.target)
+def _policy(session: Session, group: GroupStatus, size: int | None, maximum: int) -> Policy:
+    from dask_vmprovider.cluster import adaptive  # it imports distributed
+
+    fresh = {"minimum": min(group.target, maximum), "maximum": maximum}
+    old = group.policy or adaptive.policy_from(fresh, group.spec, session.options)
     minimum = min(old.minimum, maximum) if size is None else size
     return dataclasses.replace(old, minimum=minimum, maximum=maximum)
 

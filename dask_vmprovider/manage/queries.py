@@ -9,13 +9,12 @@ import math
 import time
 from typing import Any
 
-from dask_vmprovider import clouds, store
+from dask_vmprovider import store
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.abilities import Helpdesk
 from dask_vmprovider.errors import (
     ClusterEndedError,
     ClusterNotFoundError,
-    ConfigurationError,
     VMProviderError,
 )
 from dask_vmprovider.manage import describe
@@ -25,14 +24,13 @@ from dask_vmprovider.model import VM, VMState, slug
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider, Site
-from dask_vmprovider.session import notices, recorded_options
+from dask_vmprovider.session import endings, notices, recorded_options
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.history import History
 from dask_vmprovider.ui import report
 from dask_vmprovider.ui.report import gather
 from dask_vmprovider.ui.report.model import Change
 
-_ENDED_UNSEEN = "The cluster has ended, while this computer was not attached."
 _ASKED_AT_ONCE = 8
 
 
@@ -40,15 +38,18 @@ def summaries(account: Account, owner: str | None = None, ended: bool = False) -
     provider, records, cloud = account.provider(), account.records(), account.cloud.name
     deadline = account.deadline()
     by_id: dict[str, list[VM]] = {}
-    for vm in deadline.call(provider.list_vms, None):
+    everything = deadline.call(provider.list_vms, None)
+    for vm in everything:
         if vm.state is not VMState.DELETING:
             by_id.setdefault(vm.cluster_id, []).append(vm)
-    found = [describe.summary(cloud, vms, records.get(key)) for key, vms in by_id.items()]
+    found = [summarize(account, provider, vms, records.get(key)) for key, vms in by_id.items()]
     for key, record in records.items() if ended else ():
         if key not in by_id and (
-            record.has_ended or (not record.holder and deadline.call(_is_at, record, provider))
+            record.has_ended
+            or (not record.holder and deadline.call(endings.is_listed_by, provider, record))
         ):
-            found.append(describe.summary_of_ended(cloud, record))
+            ending = deadline.call(endings.find_out, record, provider, everything)
+            found.append(describe.summary_of_ended(cloud, record, ending))
     return sorted((s for s in found if owner is None or s.owner == slug(owner)), key=_place)
 
 
@@ -63,7 +64,7 @@ def elsewhere(account: Account) -> list[Elsewhere]:
         for record in account.records().values()
         if not record.has_ended
         and (record.expires or math.inf) > time.time()
-        and not deadline.call(_is_at, record, provider)
+        and not deadline.call(endings.is_listed_by, provider, record)
     ]
 
 
@@ -77,12 +78,12 @@ def page(account: Account, size: int, token: str | None, owner: str | None, ende
 
 
 def get(account: Account, name: str) -> Summary:
-    return _summary(account, account.find(name)[1])
+    return _summary(account, *account.find(name))
 
 
 def details(account: Account, name: str) -> Details:
     provider, vms = account.find(name)
-    cluster = _summary(account, vms)
+    cluster = _summary(account, provider, vms)
     found = Details(
         cluster, describe.listed_nodes(vms), _console_url(account, provider, cluster.id)
     )
@@ -146,8 +147,7 @@ def report_of(account: Account, name: str) -> report.Report:
         record = _record_of_ended(account, name, error)
     options = recorded_options.options_of(record, account.cloud.options_class, account.given)
     provider = account.cloud.provider_class(options)
-    ended = record.ended or _ENDED_UNSEEN
-    return account.deadline().call(report.of_record, record, provider, options, ended)
+    return account.deadline().call(report.of_record, record, provider, options, record.ended)
 
 
 def history(account: Account, name: str, node: str | None) -> list[Change]:
@@ -158,7 +158,7 @@ def history(account: Account, name: str, node: str | None) -> list[Change]:
     except (ClusterNotFoundError, ClusterEndedError) as error:
         record = _record_of_ended(account, name, error)
         past = History.decode(record.past)
-        changes = gather.history_of(record, past, record.ended or _ENDED_UNSEEN)
+        changes = gather.history_of(record, past, record.ended)
     if node is None:
         return changes
     wanted = describe.pick([change.vm for change in changes if change.vm], node)
@@ -189,23 +189,24 @@ def _with_insight(account: Account, found: Details, session: Session) -> Details
 
 
 def _record_of_ended(account: Account, name: str, error: VMProviderError) -> store.Record:
-    record = store.latest(account.cloud.section, name)
-    if record is None or not (
-        record.has_ended or account.deadline().call(_is_at, record, account.provider(name))
-    ):
-        raise error
-    if record.holder and not record.has_ended:
-        raise ConfigurationError(f"The cluster {name!r} is starting or ending.", "Try again soon.")
+    """With its ending, even if that is only a guess and so is not saved."""
+    record, ending = account.ended(name, error)
+    endings.note(record, ending)
     return record
 
 
-def _is_at(record: store.Record, provider: Provider) -> bool:
-    """Whether the provider's listings would show this cluster."""
-    return clouds.named(record.cloud).same_listing(record.location, provider.site().location)
+def _summary(account: Account, provider: Provider, vms: list[VM]) -> Summary:
+    return summarize(account, provider, vms, account.records().get(vms[0].cluster_id))
 
 
-def _summary(account: Account, vms: list[VM]) -> Summary:
-    return describe.summary(account.cloud.name, vms, account.records().get(vms[0].cluster_id))
+def summarize(
+    account: Account, provider: Provider, vms: list[VM], record: store.Record | None
+) -> Summary:
+    found = describe.summary(account.cloud.name, vms, record)
+    if record is None or not (record.ended or found.state == "leftover"):
+        return found
+    ending = account.deadline().call(endings.find_out, record, provider, vms)
+    return dataclasses.replace(found, ending=ending)
 
 
 def _console_url(account: Account, provider: Provider, cluster_id: str) -> str | None:

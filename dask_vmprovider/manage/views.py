@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dask_vmprovider.controller.endings import Ending as Ending
 from dask_vmprovider.placement.cost import Cost
 
 
@@ -24,6 +25,8 @@ class Summary:
     created: float
     has_keys: bool
     """Whether this computer can connect to it."""
+    ending: Ending | None = None
+    """When and why it ended, if it has and this computer has its record."""
 
 
 @dataclass(frozen=True)
@@ -201,3 +204,32 @@ class SmokeTest:
     def passed(self) -> bool:
         """Whether no step has an error."""
         return all(step.error is None for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Subtotal:
+    """What some VMs and their disks have cost."""
+
+    cost: float | None
+    """In USD, for the hours whose price is known. None if no price is."""
+    hours: float
+    """Added up over the VMs. Those of a paused VM count, since its disk is billed."""
+    unpriced_hours: float
+    """Those of ``hours`` that ``cost`` leaves out."""
+    is_complete: bool
+    """False if a price is unknown, or a cluster went on unseen."""
+    clusters: list[str]
+    """The ids of the clusters that it counts."""
+
+
+@dataclass(frozen=True)
+class Spend:
+    """What the clusters on record on this computer have cost. It is an estimate, not a bill."""
+
+    total: Subtotal
+    by_day: dict[str, Subtotal]
+    """By ISO date in this computer's time zone, the earliest first."""
+    by_name: dict[str, Subtotal]
+    """The dearest first. Clusters that were given no name are together under ""."""
+    notes: list[str]
+    """What the figures leave out, or have had to assume."""

@@ -13,7 +13,6 @@ from dask_vmprovider.controller.core import Role
 from dask_vmprovider.controller.listings import address_of
 from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.errors import (
-    ClusterEndedError,
     ClusterNotFoundError,
     RecordError,
     UnreachableError,
@@ -21,7 +20,7 @@ from dask_vmprovider.errors import (
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VMState
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import close, finding, teardown
+from dask_vmprovider.session import checkpoints, close, endings, finding, forwarding, teardown
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
@@ -44,7 +43,7 @@ def by_name(
     provider: Provider = provider_class(where)
     deadline = Deadline(where.start_timeout, option="start_timeout")
     try:
-        vms = deadline.call(finding.vms_of, provider, name)
+        vms = deadline.call(finding.vms_of, provider, name, options_class.section)
     except ClusterNotFoundError:
         latest = store.latest(options_class.section, name, live_first=True)
         deadline.call(_clear_up_after, latest, provider)
@@ -55,8 +54,12 @@ def by_name(
             f"The cluster {name!r} exists, but this computer does not have its keys.",
             "Pass record= what export() gives where it was started. Deleting it needs no keys.",
         )
-    if record.ended:
-        raise ClusterEndedError(record.ended, "reap() removes what is left of it.")
+    if record.ended or endings.is_over(vms):
+        # What an earlier cluster of this name has left must not hide how the latest one ended.
+        latest = store.latest(options_class.section, name)
+        if latest and latest.ended and latest.created > record.created:
+            raise endings.error(latest, endings.find_out(latest, provider, ()), has_vms=False)
+        raise endings.error(record, endings.find_out(record, provider, vms), has_vms=True)
     options = options_of(record, options_class, given)
     return Session(options, provider_class(options), record, role, listener_for(options))
 
@@ -79,10 +82,14 @@ def attach(session: Session) -> None:
         else:
             what = f"the hub at {connect.address}:{session.options.hub_port}"
             control.expect(has_caught_up, _ATTACH_SECONDS, what)
+        if session.role is Role.ATTACHED:
+            forwarding.take_over(session)
     except BaseException:
         close.abandon(session)
         raise
     session.follow_pausing()
+    if session.role is Role.ATTACHED:
+        checkpoints.start(session)
 
 
 def _find_hub(session: Session) -> events.Connect:
@@ -95,10 +102,8 @@ def _find_hub(session: Session) -> events.Connect:
         raise partial
     is_paused = scheduler is not None and PAUSED_LABEL in scheduler.labels
     if scheduler is None or not (scheduler.alive or is_paused):
-        raise ClusterEndedError(
-            "The cluster has ended: its scheduler's VM is no longer running.",
-            "reap() removes what is left of it.",
-        )
+        ending = endings.find_out(session.record, session.provider, vms)
+        raise endings.error(session.record, ending, has_vms=True)
     address = address_of(scheduler, session.options) if scheduler.alive else None
     if not (address or is_paused):
         raise UnreachableError(f"{scheduler} has no address yet.", "Try again in a moment.")
@@ -107,7 +112,7 @@ def _find_hub(session: Session) -> events.Connect:
 
 def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
     """A cluster that ended by itself could not remove its own role or firewall rules."""
-    if record is None or record.swept or (record.holder and not record.has_ended):
+    if record is None or record.swept or record.is_held:
         return
     if record.location != dict(provider.site().location):
         return
@@ -118,6 +123,6 @@ def _clear_up_after(record: store.Record | None, provider: Provider) -> None:
         vm.state is not VMState.DELETING and (vm.alive or PAUSED_LABEL in vm.labels) for vm in vms
     )
     if not is_there and (vms or record.ended or is_old):
+        ending = endings.find_out(record, provider, vms)
         teardown.sweep(provider, record.cluster.id, (), Deadline(_ATTACH_SECONDS))
-        reason = "The cluster ended while no client was attached."
-        store.update(record.cluster.id, lambda saved: saved.mark_gone(reason))
+        endings.save(record, ending, is_gone=True)

@@ -11,9 +11,9 @@ import logging
 from dask_vmprovider._support.deadline import GRACE, Deadline
 from dask_vmprovider.agent import protocol
 from dask_vmprovider.controller import events
-from dask_vmprovider.controller.endings import ended_because
+from dask_vmprovider.controller.endings import ended_because, of_error
 from dask_vmprovider.errors import ClusterEndedError, LeakError, VMProviderError
-from dask_vmprovider.session import teardown
+from dask_vmprovider.session import checkpoints, endings, forwarding, last_logs, notices, teardown
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.phase import Phase
 
@@ -33,12 +33,17 @@ def abandon(session: Session) -> None:
         status = session.control.status()
         if status.leads and status.hub_answers:
             session.control.last_poll()
+        ending = endings.heard_by(session)
+        if ending and status.has_state and not session.record.is_held:
+            # This may be the only process that has heard why.
+            checkpoints.save(session)
+            endings.save(session.record, ending)
         session.control.disconnect()
 
 
 def detach(session: Session, for_good: bool = True) -> None:
     """Let go once nothing is half done. ``for_good`` lets it outlive ``no_client_timeout``."""
-    control = session.control
+    control, lapse = session.control, None
     try:
         if session.phase.is_up and not (control.ended or control.status().paused):
             if for_good:
@@ -46,14 +51,18 @@ def detach(session: Session, for_good: bool = True) -> None:
             if control.status().leads or control.status().open_commands:
                 control.flush()
                 await_settled(session)
+            lapse = forwarding.hand_off(session)
     except VMProviderError:
         if not (control.ended or control.status().paused):  # or there is nothing to hand over
             raise
     finally:
-        was_over = control.ended
-        abandon(session)
-    if not was_over:
-        session.save_history()
+        try:
+            if not control.ended:
+                checkpoints.save(session)
+        finally:
+            abandon(session)
+    if lapse:
+        notices.warn(lapse)
 
 
 def await_settled(session: Session) -> None:
@@ -70,7 +79,7 @@ def close(
     """Delete everything, the VM named ``last`` last. Raises ``LeakError`` if it cannot."""
     control = session.control
     deadline = Deadline(timeout or session.options.close_timeout, control.clock, "close_timeout")
-    if not session.move(Phase.CLOSING, ended_because(reason)):
+    if not session.move(Phase.CLOSING, ended_because(reason, control.clock.now().wall)):
         return
     if not session.creating.acquire(timeout=deadline.left + 2 * GRACE):
         why = VMProviderError("Another thread is still waiting for the cloud.")
@@ -101,10 +110,11 @@ def may_have_created(session: Session) -> bool:
 def _tear_down(session: Session, reason: str, deadline: Deadline, last: str | None) -> None:
     control = session.control
     assert control.ended
-    cause = control.ended.cause
-    session.update_record(lambda record: setattr(record, "ended", cause))
+    ending = of_error(control.ended, control.clock.now().wall)
+    session.update_record(lambda record: endings.note(record, ending))
     try:
         session.collect_work(_HUB_SECONDS)
+        last_logs.fetch_at_end(session, min(last_logs.SECONDS, deadline.left / 4), control.ended)
         # Another controller may be launching. Alone, we spare each VM a call to delete itself.
         if not control.status().is_alone and _tell_hub(session, reason):
             control.last_poll()
@@ -114,7 +124,7 @@ def _tear_down(session: Session, reason: str, deadline: Deadline, last: str | No
         raise
     finally:
         session.save_history()
-    session.update_record(lambda record: record.mark_gone(cause, swept=is_whole))
+    session.update_record(lambda record: record.mark_gone(swept=is_whole))
 
 
 def _tell_hub(session: Session, reason: str) -> bool:

@@ -15,6 +15,7 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.model import NAME_LABEL, SCHEDULER, VM, VMState, slug
 from dask_vmprovider.provider import Provider
+from dask_vmprovider.session import endings
 from dask_vmprovider.session.reaper import live_clusters
 
 
@@ -55,13 +56,20 @@ def refuse_name_in_use(provider: Provider, name: str, own_id: str) -> None:
         )
 
 
-def vms_of(provider: Provider, name: str) -> list[VM]:
-    """The VMs of the one cluster with this name. A live one goes before what others left."""
+def vms_of(provider: Provider, name: str, cloud: str | None = None) -> list[VM]:
+    """The VMs of the one cluster with this name. A live one goes before what others left.
+
+    If there are none, this cloud's records may say when and why it ended.
+    """
     everything, partial = visible(provider, None)
     vms = named(everything, name)
     if partial and not any(vm.group == SCHEDULER or vm.cluster_id == name for vm in vms):
         raise partial
     if not vms:
+        record = endings.last_record(provider, cloud, name) if cloud else None
+        if record and not record.is_held:
+            ending = endings.find_out(record, provider, everything)
+            raise endings.error(record, ending, has_vms=False)
         raise not_found(name, everything)
     ids = live_clusters(vms, time.time()) or {max(vms, key=lambda vm: vm.created).cluster_id}
     if len(ids) > 1:

@@ -16,6 +16,7 @@ from dask_vmprovider.model import Price, Shape
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import cost
 from dask_vmprovider.provider import Provider
+from dask_vmprovider.store import Record
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,15 @@ class History:
         }
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it goes to the cluster's end."""
+        return bool(self.events) and all(each.end for each in self.billing)
+
+    @property
+    def is_paused(self) -> bool:
+        return any(each.paused and not each.end for each in self.billing)
+
+    @property
     def unpriced(self) -> list[cost.BillingInterval]:
         return [
             each
@@ -75,8 +85,14 @@ class History:
             prices[group] = {**prices.get(group, {}), **found}
         return dataclasses.replace(self, prices=prices)
 
-    def cost(self, now: float, only: Iterable[cost.BillingInterval] | None = None) -> cost.Cost:
-        def price_of(each: cost.BillingInterval) -> Price:
-            return self.prices.get(each.group, {}).get(cost.price_key(each.offering), Price())
+    def price(self, interval: cost.BillingInterval) -> Price:
+        return self.prices.get(interval.group, {}).get(cost.price_key(interval.offering), Price())
 
-        return cost.add_up(self.billing if only is None else only, price_of, now)
+    def cost(self, now: float, only: Iterable[cost.BillingInterval] | None = None) -> cost.Cost:
+        return cost.add_up(self.billing if only is None else only, self.price, now)
+
+
+def last_seen(record: Record, past: History) -> float:
+    """The latest time at which the cluster is known to have been there."""
+    times = (record.last_seen or 0, past.work.get("time", 0), *(each.time for each in past.events))
+    return float(max(record.created, *times))

@@ -25,7 +25,7 @@ from dask_vmprovider.errors import (
 )
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, VMState
 from dask_vmprovider.retry import pauses
-from dask_vmprovider.session import notices, waits
+from dask_vmprovider.session import forwarding, notices, waits
 from dask_vmprovider.session.core import Session
 
 _NAMED = 5
@@ -174,6 +174,7 @@ class _Power:
             self._deadline.left,
             "the scheduler's VM to boot",
         )
+        forwarding.send_fresh(self._session)  # a hub that has been off has no token
         if self._start(_workers(vms)):
             self.await_vms(lambda vms: all(vm.alive for vm in vms), "start")
 

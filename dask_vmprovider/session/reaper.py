@@ -9,7 +9,7 @@ from dask_vmprovider import store
 from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Resource, VMState
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import teardown
+from dask_vmprovider.session import endings, teardown
 
 ORPHAN_AGE = 600.0
 """A VM or a disk with no scheduler may only be a sign that a listing lags, until this age."""
@@ -46,8 +46,17 @@ def reap(
     found = Deadline(timeout, option="close_timeout").call(_find, provider, firewalls)
     found = [each for each in found if only is None or each.id in only]
     if not dry_run:
+        _save_endings(provider, [each for each in found if isinstance(each, VM)])
         teardown.remove_all(provider, found, timeout)
     return found
+
+
+def _save_endings(provider: Provider, vms: Sequence[VM]) -> None:
+    """Before the VMs go, since they may be all that still knows."""
+    ids = {vm.cluster_id for vm in vms}
+    for record in store.records():
+        if record.cluster.id in ids and not (record.ended or record.is_held):
+            endings.save(record, endings.find_out(record, provider, vms))
 
 
 def _find(provider: Provider, firewalls: bool) -> list[VM | Resource]:
@@ -56,7 +65,7 @@ def _find(provider: Provider, firewalls: bool) -> list[VM | Resource]:
     # VMs second, so that a cluster which starts between the two listings counts as live.
     vms, now = provider.list_vms(None), time.time()
     records, listed = list(store.records()), {vm.cluster_id for vm in vms}
-    held = {record.cluster.id for record in records if record.holder and not record.has_ended}
+    held = {record.cluster.id for record in records if record.is_held}
     # One that this computer is starting may have its firewall and no VM yet.
     starting = held - listed
     # After a teardown that could not finish, the scheduler's VM may well be running.
@@ -102,6 +111,8 @@ def reap_own(provider: Provider, cloud: str, location: dict[str, str]) -> None:
     vms = provider.list_vms(None)
     over = ended.keys() - live_clusters(vms, time.time())
     stopped = [vm for vm in vms if vm.cluster_id in over and vm.state is VMState.STOPPED]
+    gone = [ended[each] for each in over - {vm.cluster_id for vm in vms if vm.alive}]
+    found = [(record, endings.find_out(record, provider, vms)) for record in gone]
     teardown.remove_all(provider, stopped, _TIMEOUT)
-    for cluster_id in over - {vm.cluster_id for vm in vms if vm.alive}:
-        store.update(cluster_id, lambda record: record.mark_gone("its client went away"))
+    for record, ending in found:
+        endings.save(record, ending, is_gone=True)

@@ -42,6 +42,7 @@ RESULTS = {
     "smoke_test()": "SmokeTest | None",
     "reap(dry_run=True)": "list[VM | Resource]",
     "site()": "Site",
+    "spend(since='30 days')": "Spend",
 }
 
 # Under --strict, a "type: ignore" on a line that has no such error is itself an error.
@@ -53,7 +54,7 @@ from dask_vmprovider import Manager
 from dask_vmprovider.abilities import Finding
 from dask_vmprovider.manage import LogStream, Tunnel
 from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Preempted, StartedScript
-from dask_vmprovider.manage.views import SmokeTest, Summary, Utilization
+from dask_vmprovider.manage.views import SmokeTest, Spend, Summary, Utilization
 from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.provider import Site
 from dask_vmprovider.session.groups import Plan

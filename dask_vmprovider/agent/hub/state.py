@@ -23,10 +23,11 @@ from ..protocol import (
     SchedulerRequest,
 )
 from ..wire import Refused, write_atomically
+from .deaths import Deaths
 from .jobs import Jobs
 from .lease import Lease
 from .logs import Logs
-from .watchdog import Watchdog
+from .watchdog import SCRIPT_REASON, Watchdog
 
 _LARGEST_STATE = 100_000
 _SILENT_AFTER = 4  # missed reports
@@ -54,6 +55,7 @@ class Hub:
         self.logs = Logs()
         self.last_upload = 0.0
         self._scheduler = scheduler
+        self._deaths = Deaths(self._dask, lambda text: None)
         self._incarnation = uuid.uuid4().hex
         self._manifest: Manifest = self._load("manifest.json")
         self._roster: dict[str, RosterEntry] = {}
@@ -67,7 +69,6 @@ class Hub:
         self._watchdog = Watchdog(clock(), self._load("watchdog.json"))
         self._last_save = clock()
         self._last_look = 0.0
-        self._last_poll = 0.0
         self._ended: str | None = None
         self._lock = threading.Lock()
         self._polling = threading.Lock()
@@ -84,6 +85,7 @@ class Hub:
         if len(json.dumps(state)) > _LARGEST_STATE:
             raise Refused(413, "the report is too large")
         self.logs.add(name, message["lines"])
+        state = self._deaths.complete(name, state)
         with self._lock:
             self._heard[name] = self._clock()
             if name not in self._reports or self._reports[name][1] != state:
@@ -153,7 +155,6 @@ class Hub:
             limit = now - _SILENT_AFTER * self._interval
             silent = {name: now - at for name, at in self._heard.items() if at < limit}
         ended = self._ended
-        self._last_poll = now
         return {
             **control,
             "cursor": cursor,
@@ -191,7 +192,7 @@ class Hub:
             self._save_watchdog()
         left = self.jobs.time_left()
         if self._ended or left == 0:
-            return self._ended or "its job has finished"
+            return self._ended or SCRIPT_REASON
         if left and not self._winding_down:
             self._winding_down = True
             self._lease.add_order({"id": "wind-down", "verb": "wind_down", "arguments": {}})
@@ -201,14 +202,9 @@ class Hub:
         return self._watchdog.reason_to_end(self._manifest["limits"], self._clock())
 
     def announce_end(self, reason: str) -> None:
-        """Stay just long enough for the client and the workers to hear why."""
+        """Stay just long enough for the workers to hear why, and a client to save the logs."""
         self.end(reason)
-        start = self._clock()
-        while self._clock() - start < 2 * self._interval + 1:
-            with self._lock:
-                if min([self._last_poll, *self._heard.values()]) > start:
-                    break
-            time.sleep(0.1)
+        time.sleep(2 * self._interval + 1)
 
     @property
     def _interval(self) -> float:

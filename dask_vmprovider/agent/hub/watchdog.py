@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import calendar
+import re
+import time
 from typing import Any, Mapping
 
 from ..protocol import Limits, Overview
 
 LONGEST_SILENCE = 3600
 """Seconds for which a scheduler that gives no answer is taken to be busy, and not hung."""
+
+LIFETIME_REASON = "it reached its max_lifetime"
+SCRIPT_REASON = "its script has finished"
+SHUTTING_DOWN = "the VM is shutting down"
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
+_ENDING = re.compile(r"dask-vm: ending: (.+?)(?:, at (\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ))?\s*$")
 
 
 def in_words(seconds: float) -> str:
@@ -22,8 +31,27 @@ def no_client_reason(limit: float) -> str:
     return f"no client was in touch for {in_words(limit)} (no_client_timeout)"
 
 
+def idle_reason(limit: float) -> str:
+    return f"it was idle for {in_words(limit)} (idle_timeout)"
+
+
 def max_cost_reason(limit: float) -> str:
     return f"it has spent its max_cost of ${limit:g}"
+
+
+def ending_line(reason: str, at: float) -> str:
+    """For the serial console, where a client that comes later may still read it."""
+    return f"ending: {reason}, at {time.strftime(_TIME, time.gmtime(at))}"
+
+
+def ending_in(console: str) -> tuple[str | None, float | None]:
+    """Why and when the VM last ended, as far as its console says. Version 1 gave no time."""
+    since_start = console.rpartition("dask-vm: starting the scheduler")[2]  # a pause ends it too
+    for line in reversed(since_start.splitlines()):
+        found = _ENDING.search(line)
+        if found:
+            return found[1], calendar.timegm(time.strptime(found[2], _TIME)) if found[2] else None
+    return None, None
 
 
 def orphan_limit(limits: Limits, is_paused: bool) -> float:
@@ -111,7 +139,7 @@ class Watchdog:
             return no_client_reason(limits["no_client"])
         idle = limits["idle_with_results"] if self._holds_results else limits["idle"]
         if idle and now - self._work_seen > idle:
-            return f"it was idle for {in_words(idle)} (idle_timeout)"
+            return idle_reason(idle)
         return None
 
     def _spent(self, now: float) -> float:

@@ -79,7 +79,8 @@ class ClusterMethods(Base[IsAsync]):
         Raises
         ------
         ClusterNotFoundError
-            If the cloud has no VM of such a cluster.
+            If the cloud has no VM of such a cluster. If this computer has its record, the error
+            is a ``ClusterGoneError``, which says when and why it ended.
         """
         return self._call(queries.get, name)
 

@@ -10,9 +10,11 @@ from typing import (
 from dask_vmprovider.manage import (
     logs,
     queries,
+    spending,
 )
 from dask_vmprovider.manage.logs import LogStream
 from dask_vmprovider.manage.manager.base import Base, IsAsync, sync_or_async
+from dask_vmprovider.manage.views import Spend
 from dask_vmprovider.session.logs import Moment
 from dask_vmprovider.ui.report import Report
 from dask_vmprovider.ui.report.model import Change
@@ -54,6 +56,26 @@ class RecordMethods(Base[IsAsync]):
         return self._call(queries.report_of, name)
 
     @sync_or_async
+    def spend(self, *, since: Moment = None, until: Moment = None) -> Spend:
+        """Add up what the clusters on record on this computer have cost, ended and running ones.
+
+        It covers every region or project of the cloud, unless the manager was given one.
+
+        Parameters
+        ----------
+        since
+            Count from this datetime, timestamp, ISO date or age such as "30 days".
+        until
+            Count up to this time, given in the same way.
+
+        Returns
+        -------
+        Spend
+            The total, by day and by name, with notes on all that it leaves out.
+        """
+        return self._call(spending.add_up, since, until)
+
+    @sync_or_async
     def logs(
         self,
         name: str,
@@ -65,7 +87,9 @@ class RecordMethods(Base[IsAsync]):
         until: Moment = None,
         errors_only: bool = False,
     ) -> LogStream:
-        """Read the logs of a running cluster's VMs, those of VMs that have died too.
+        """Read the logs of a cluster's VMs, those of VMs that have died too.
+
+        Once the cluster has ended, this gives the last lines that this computer has kept.
 
         Parameters
         ----------
@@ -74,7 +98,8 @@ class RecordMethods(Base[IsAsync]):
         follow
             Go on with new lines until the cluster ends or the stream is closed.
         nodes
-            Only these VMs or groups, such as "worker-3" or "scheduler".
+            Only these VMs or groups, such as "worker-3" or "scheduler". A worker's address, as a
+            ``KilledWorker`` error gives it, stands for its VM.
         source
             Only the boot and the install ("system"), or only Dask's processes ("dask").
         since

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from dask_vmprovider import clouds
+from dask_vmprovider.controller.endings import of_error, sentence
 from dask_vmprovider.model import SCHEDULER, Stage
 from dask_vmprovider.placement import cost
-from dask_vmprovider.session.history import History
+from dask_vmprovider.session import endings
+from dask_vmprovider.session.history import History, last_seen
 from dask_vmprovider.session.logs import group_of
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.ui.report.document import Report
@@ -29,7 +31,8 @@ def of_session(session: Session) -> Report:
     over = session.control.ended
     if not over:
         session.collect_work(timeout=10)
-    ended = over.cause if over and session.phase is not Phase.DETACHED else None
+    is_detached = session.phase is Phase.DETACHED
+    ended = sentence(of_error(over, time.time())) if over and not is_detached else None
     history = session.history().priced(session.provider, session.options)
     return _build(session.record, history, ended, None if over else time.time())
 
@@ -55,13 +58,14 @@ def history_of(record: Record, past: History, ended: str | None) -> list[Change]
 
 
 def _last_seen(record: Record, past: History) -> float:
-    return float(max(record.created, past.work.get("time", 0), *(e.time for e in past.events)))
+    """Its end, if that is known."""
+    ending = endings.on_record(record)
+    return max(last_seen(record, past), (ending and ending.time) or 0)
 
 
 def _build(record: Record, past: History, ended: str | None, now: float | None) -> Report:
     until = now or _last_seen(record, past)
     spent = past.cost(until)
-    saw_the_end = bool(past.events) and all(interval.end for interval in past.billing)
     return Report(
         name=record.cluster.name,
         id=record.cluster.id,
@@ -70,7 +74,7 @@ def _build(record: Record, past: History, ended: str | None, now: float | None) 
         created=record.created,
         until=until,
         ended=ended,
-        is_complete=now is not None or saw_the_end,
+        is_complete=now is not None or past.is_whole,
         cost=cost.Cost(0.0, spent.total) if ended else spent,
         vms=list(_lives(past, until)),
         history=history_of(record, past, ended),

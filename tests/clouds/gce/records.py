@@ -67,7 +67,9 @@ class Instance(Machine):
             for key, value in self.scheduling.items()
             if key.endswith("Duration")
         }
+        stopped = self.ended if status == "TERMINATED" else self.stops and self.stops[-1][0]
         return {
+            **({"lastStopTimestamp": listing.timestamp(stopped)} if stopped else {}),
             **{key: body[key] for key in echoed if body.get(key)},
             "kind": "compute#instance",
             "id": self.number,
