@@ -13,10 +13,14 @@ from typing import NamedTuple, Sequence
 
 from . import missing
 from .steps import Failure
-from .trouble import MORE_DISK, MORE_MEMORY
+from .trouble import CRASH_HEADING, MORE_DISK, MORE_MEMORY, SCHEDULER_VM
 
-CRASH_HEADING = "Fatal Python error"
-"""How faulthandler begins."""
+UNRESPONSIVE = Failure(
+    "crash",
+    "The worker stopped answering the scheduler, which then gave it up.",
+    "Either its VM was lost or frozen, or a task held Python's global lock all that time. For "
+    'such tasks, raise "distributed.scheduler.worker-ttl" in dask_config.',
+)
 _KERNEL_LOG = "/dev/kmsg"
 _RECENT_SECONDS = 30
 _LAST_LINES = 8
@@ -58,10 +62,13 @@ class Exit(NamedTuple):
     """A worker's or a nanny's."""
     memory_limit: int | None = None
     """Set if its nanny ended it for coming too near this many bytes."""
+    was_unresponsive: bool = False
 
 
 def explain(role: str, ended: Exit) -> Failure:
     """Why a worker, the scheduler or a script ended when nobody had asked it to."""
+    if ended.was_unresponsive:
+        return UNRESPONSIVE
     found = _by_signal(role, ended) if ended.status < 0 else _by_status(role, ended)
     if ended.started:  # or else the VM's whole log says more
         found.tail = _crash_site(ended.lines) or list(ended.lines[-_LAST_LINES:])
@@ -82,7 +89,7 @@ def explain_script(stderr: Path, status: int, pid: int | None, vm: str = "") -> 
         else:
             found = missing.in_traceback(said) if status else None
         if found:
-            where = f"VM {vm}" if vm else "The scheduler's VM"
+            where = f"VM {vm}" if vm else SCHEDULER_VM
             start = "\n" if said[-1:] not in "\n" else ""
             log.write(f"{start}dask-vm: {where}: {found.cause} {found.remedy}\n".encode())
 
@@ -145,7 +152,7 @@ def _by_status(role: str, ended: Exit) -> Failure:
     if ended.status and any("No space left on device" in line for line in last):
         return Failure("disk", f"The {role} exited because the disk is full.", MORE_DISK)
     if ended.started:
-        remedy = "Look for a call of os._exit(), or of exit() in compiled code, and see its log."
+        remedy = "Look for a call of sys.exit() or os._exit(), or of exit() in compiled code."
         return Failure("crash", f"{exited}.", remedy if role == "worker" else "Its log says why.")
     options = "scheduler_options" if role == "scheduler" else "worker_class, worker_options"
     remedy = f"Check {options} and dask_config, and that the VM has Dask and what they import."

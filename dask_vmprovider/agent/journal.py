@@ -17,11 +17,12 @@ LONGEST_LINE = 2000
 _LARGEST_BATCH = 3 << 20
 """In bytes of JSON. The hub would refuse a much larger report, and so every later one."""
 _LEVEL = re.compile(r" - (DEBUG|INFO|WARNING|ERROR|CRITICAL) - ")
-_ERROR_START = re.compile(r"Traceback|Fatal Python error|(Current thread|Thread) 0x")
-_ERROR_GOES_ON = re.compile(
-    r"\s|$|(Key|State|Task|Exception|Traceback):"  # the fields of Dask's "Compute Failed"
-    r"|During handling of the above|The above exception was"
+_ERROR_START = re.compile(
+    r"Traceback \(|During handling of the above|The above exception was"
+    r"|Fatal Python error|(Current thread|Thread) 0x"
+    r"|Exception: "  # a field of Dask's "Compute Failed", which may follow a repr of many lines
 )
+_ERROR_GOES_ON = re.compile(r"\s|$|(Key|State|Task): ")
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

@@ -9,7 +9,7 @@ import traceback
 from typing import Iterator
 
 from .steps import Failure
-from .trouble import MORE_MEMORY, in_line
+from .trouble import MORE_MEMORY, SCHEDULER_VM, in_line
 
 _SYSTEM_PACKAGE = (
     'Install the package that has it with extra_bootstrap=["apt-get update", "apt-get install -y '
@@ -53,7 +53,7 @@ def in_text(text: str) -> Failure | None:
 def in_traceback(text: str) -> Failure | None:
     """What is missing, by the traceback that a process printed as its last words."""
     _, _, last = text.rpartition("Traceback (most recent call last):")
-    if re.search(r"(?m)^(distributed\S*: |RuntimeError: )?VM \S+: ", last):
+    if re.search(rf"(?m)^(\S+: )?(VM \S+|{SCHEDULER_VM}): ", last):
         return None  # it came from a worker or the scheduler, and was explained there
     said = "\n".join(line for line in last.splitlines() if not line.startswith(" "))
     path = re.search(r"(?m)^FileNotFoundError: \[Errno 2\] [^:]*: '(.*)'$", said)

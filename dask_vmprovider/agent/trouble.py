@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import re
+from typing import Sequence
 
 from .steps import Failure
 
+CRASH_HEADING = "Fatal Python error"
+"""How faulthandler begins."""
+SCHEDULER_VM = "The scheduler's VM"
 MORE_MEMORY = "Choose a machine type with more memory, or use smaller chunks or fewer threads."
 MORE_DISK = "Raise filesystem_size, or choose more memory so that Dask spills less."
+_NAMED_TASKS = 3
+_LONGEST_KEY = 200
 
 
 def in_line(line: str) -> Failure | None:
@@ -26,3 +32,15 @@ def root_of(failure: Failure) -> Failure:
     if failure.kind != "disk" and any("No space left on device" in line for line in said):
         return Failure("disk", f"The disk is full. {failure.cause}", MORE_DISK, failure.tail)
     return failure
+
+
+def in_full(vm: str, cause: str, remedy: str, tail: Sequence[str]) -> str:
+    """A worker's death as one message, with the place of the crash if that is known."""
+    lines = tail if any(CRASH_HEADING in line for line in tail) else ()
+    return "\n    ".join([f"VM {vm}: {cause} {remedy}", *lines])
+
+
+def name_tasks(keys: Sequence[object]) -> str:
+    names = ", ".join(repr(key)[:_LONGEST_KEY] for key in keys[:_NAMED_TASKS])
+    more = f" and {len(keys) - _NAMED_TASKS} more" if len(keys) > _NAMED_TASKS else ""
+    return f"the task {names}" if len(keys) == 1 else f"the tasks {names}{more}"

@@ -71,6 +71,11 @@ class Reports:
             deaths = self._by_host.get(host, {}).get("deaths")
             if deaths:
                 for death in deaths:
-                    if death["status"] and death["id"] not in self._deaths.get(host, ()):
-                        self._state.note(plan.reported_error(claim, death))
+                    if death["id"] in self._deaths.get(host, ()):
+                        continue
+                    error = plan.reported_error(claim, death)
+                    if death.get("raised"):  # the exception has said it all
+                        self._state.errors.append(error)
+                    else:
+                        self._state.note(error)
                 self._deaths[host] = {death["id"] for death in deaths}

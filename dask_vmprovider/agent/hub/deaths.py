@@ -9,16 +9,10 @@ from typing import Any, Callable, cast
 
 from ..process import DaskProcess
 from ..protocol import Death, NodeState
+from ..trouble import in_full
 
 _REMEMBERED = 20_000
 _ANSWER_SECONDS = 3
-
-
-def in_full(vm: str, cause: str, remedy: str, tail: list[str]) -> str:
-    """A death as one message, with the place of the crash if that is known."""
-    has_crash_site = any(line.startswith("Fatal Python error") for line in tail)
-    lines = [f"    {line}" for line in tail] if has_crash_site else []
-    return "\n".join([f"VM {vm}: {cause} {remedy}", *lines])
 
 
 class Deaths:
@@ -61,7 +55,9 @@ class Deaths:
             "worker_died",
             address=death["address"],
             status=death["status"],
-            message=in_full(vm, cause, remedy, tail),
+            cause=cause,
+            remedy=remedy,
+            tail=tail,
         )
         if not (answer["is_failure"] if answer else death["status"]):
             return None

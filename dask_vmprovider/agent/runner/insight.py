@@ -12,7 +12,9 @@ from typing import Any, Callable, Sequence
 from distributed import Scheduler
 from tornado.ioloop import PeriodicCallback
 
+from . import notes
 from .drain import claim_of
+from .killed import KilledWorkers
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +29,11 @@ _ROUTINE = {"worker-status-change", "add-client", "remove-client", "update-graph
 
 def operations(scheduler: Scheduler, secrets: Sequence[str] = ()) -> dict[str, Callable[..., Any]]:
     recorder = Recorder(scheduler, secrets)
+    killed = KilledWorkers(scheduler, recorder.text)
+    notes.watch_scheduler(scheduler)
     return {
+        "worker_died": killed.worker_died,
+        "vm_is_going": killed.vm_is_going,
         "usage": lambda: usage(scheduler),
         "preempt": lambda: preempt(scheduler),
         "report": recorder.report,
@@ -153,7 +159,7 @@ class Recorder:
                 "stop": each.stop if each.stop >= each.start else None,
                 "tasks": sum(each.states.values()),
                 "seconds": sum(group.all_durations["compute"] for group in each.groups),
-                "names": sorted({self._text(group.prefix.name) for group in each.groups})[:8],
+                "names": sorted({self.text(group.prefix.name) for group in each.groups})[:8],
             }
             for each in self._scheduler.computations
             if each.groups
@@ -162,7 +168,7 @@ class Recorder:
     def _tasks(self) -> list[dict[str, Any]]:
         kinds: list[dict[str, Any]] = [
             {
-                "name": self._text(name),
+                "name": self.text(name),
                 "finished": prefix.state_counts.get("memory", 0),
                 "failed": prefix.state_counts.get("erred", 0),
                 "seconds": prefix.all_durations["compute"],
@@ -175,9 +181,9 @@ class Recorder:
         return [
             {
                 "time": task.timestamp,
-                "task": self._text(task.key),
-                "exception": self._text(task.exception_text),
-                "traceback": self._text(task.traceback_text),
+                "task": self.text(task.key),
+                "exception": self.text(task.exception_text),
+                "traceback": self.text(task.traceback_text),
             }
             for task in reversed(list(self._scheduler.erred_tasks)[:_MOST_ENTRIES])
         ]
@@ -187,15 +193,16 @@ class Recorder:
         events = [
             {
                 "time": at,
-                "action": self._text(event["action"]),
-                "worker": self._text(event.get("worker") or ""),
+                "action": self.text(event["action"]),
+                "worker": self.text(event.get("worker") or ""),
             }
             for at, event in self._scheduler.get_events().get("all", ())
             if isinstance(event, dict) and "action" in event and event["action"] not in _ROUTINE
         ]
         return events[-_MOST_ENTRIES:]
 
-    def _text(self, value: object) -> str:
+    def text(self, value: object) -> str:
+        """Short, and with the secrets masked."""
         text = str(value)
         for secret in self._secrets:
             text = text.replace(secret, "***")

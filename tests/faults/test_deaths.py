@@ -1,0 +1,146 @@
+"""Workers that really die, on a cluster: the one message that says why."""
+
+import os
+import re
+import resource
+import signal
+import sys
+import time
+
+import pytest
+from distributed import KilledWorker
+
+from dask_vmprovider import errors
+from tests.kit import until
+
+AT_ONCE = {"distributed.scheduler.allowed-failures": 0}
+SECRET = "hunter2-token"
+
+
+@pytest.fixture
+def die():
+    def die(how, argument=None):
+        import ctypes
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if how == "segfault":
+            print(os.environ.get("TOKEN"), file=sys.stderr)
+            ctypes.string_at(0)
+        if how == "hold the lock":
+            ctypes.PyDLL(None).sleep(120)
+        if how == "fill memory":
+            held = b"x" * 400_000_000
+            time.sleep(120)
+            del held
+        {"signal": signal.raise_signal, "_exit": os._exit, "exit": sys.exit}[how](argument)
+
+    return die
+
+
+def message_of(future):
+    with pytest.raises(KilledWorker) as caught:
+        future.result(90)
+    return str(caught.value)
+
+
+def test_a_segfault_is_explained_in_the_exception_and_a_restart_is_no_failure(launch, die, caplog):
+    cluster = launch("local", n_workers=1, dask_config=AT_ONCE, env_vars={"TOKEN": SECRET})
+    (name,) = cluster.workers
+    with cluster.get_client() as client:
+        said = message_of(client.submit(die, "segfault", key="crash"))
+        assert said.startswith(f"VM {name}: The worker was killed by SIGSEGV (signal 11)")
+        assert "the task 'crash'" in said
+        assert "another version of the library" in said
+        assert re.search(r'test_deaths.py", line \d+ in die', said)
+        assert "***" in said
+        assert SECRET not in said
+        (error,) = until(lambda: cluster.errors)
+        assert (type(error), error.vm) == (errors.CrashError, name)
+        assert "the task 'crash'" in error.cause
+        assert "SIGSEGV" not in caplog.text
+
+        busy = client.submit(time.sleep, 120)
+        until(lambda: any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values()))
+        client.restart_workers(list(client.nthreads()))
+        client.submit(int, "a price").exception()
+        until(lambda: "a price" in "".join(cluster.get_logs(errors_only=True).values()))
+        assert (busy.status, len(cluster.errors)) == ("pending", 1)
+
+
+@pytest.mark.slow
+def test_every_other_death_is_explained_too(launch, die):
+    cluster = launch(
+        "local",
+        n_workers=1,
+        dask_config={**AT_ONCE, "distributed.scheduler.worker-ttl": "8s"},
+        worker_options={"memory_limit": "300MB"},
+    )
+    deaths = {
+        ("signal", signal.SIGABRT): "SIGABRT",
+        ("signal", signal.SIGBUS): "SIGBUS",
+        ("signal", signal.SIGILL): "SIGILL",
+        ("signal", signal.SIGKILL): "SIGKILL",
+        ("_exit", 0): "exited with status 0",
+        ("exit", 3): "sys.exit()",
+        ("fill memory",): "near its memory_limit of 0.28 GiB",
+        ("hold the lock",): "worker-ttl",
+    }
+    with cluster.get_client() as client:
+        for count, (how, words) in enumerate(deaths.items(), 1):
+            assert words in message_of(client.submit(die, *how))
+            until(lambda: len(cluster.errors) == count)  # noqa: B023
+            assert words in cluster.errors[-1].summary
+
+
+@pytest.mark.slow
+def test_a_worker_with_no_nanny_is_explained_even_if_its_vm_is_then_replaced(launch, die):
+    cluster = launch("local", n_workers=1, dask_config=AT_ONCE, worker_class="distributed.Worker")
+    with cluster.get_client() as client:
+        assert "status 0" in message_of(client.submit(die, "_exit", 0))
+        cluster.wait_for_workers(1)
+        assert "SIGSEGV" in message_of(client.submit(die, "segfault", key="crash"))
+        until(lambda: len(cluster.errors) == 2)
+        assert re.search("SIGSEGV.*the task 'crash'", cluster.errors[1].cause)
+
+
+@pytest.mark.slow
+def test_a_death_that_the_task_survives_is_one_warning_and_reaches_a_scripts_output(
+    launch, tmp_path, caplog
+):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import os, pathlib, distributed\n"
+        "def once(flag):\n"
+        "    if not flag.exists():\n"
+        "        flag.touch()\n"
+        "        os._exit(7)\n"
+        f"flag = pathlib.Path({str(tmp_path / 'flag')!r})\n"
+        "distributed.Client().submit(once, flag, key='once').result()\n"
+    )
+    cluster = launch("local", n_workers=1)
+    (name,) = cluster.workers
+    with (tmp_path / "stderr").open("w") as stderr:
+        assert cluster.submit_script(script).wait(90, err=stderr) == 0
+    said = "The worker exited with status 7. It was running the task 'once'."
+    assert f"VM {name}: {said}" in (tmp_path / "stderr").read_text()
+    until(lambda: said in caplog.text)
+    assert caplog.text.count(said) == 1
+
+
+@pytest.mark.slow
+def test_restarts_and_scaling_down_under_a_running_task_are_no_failures(launch):
+    def start_a_task():
+        future = client.submit(time.sleep, 120, pure=False)
+        until(lambda: any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values()))
+        return future
+
+    cluster = launch("local", n_workers=1, dask_config=AT_ONCE)
+    with cluster.get_client() as client:
+        future = start_a_task()
+        client.restart()
+        future = start_a_task()
+        cluster.scale(0, force=True)
+        until(lambda: not client.nthreads() and not cluster.workers)
+        cluster.scale(1)
+        assert client.submit(abs, -1).result() == 1
+        assert (future.status, cluster.errors) == ("pending", [])
