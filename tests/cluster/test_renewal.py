@@ -20,7 +20,8 @@ import json, os, urllib.request
 url = os.environ["AWS_CONTAINER_CREDENTIALS_FULL_URI"]
 headers = {"Authorization": os.environ["AWS_CONTAINER_AUTHORIZATION_TOKEN"]}
 def key():
-    return json.load(urllib.request.urlopen(urllib.request.Request(url, None, headers)))["AccessKeyId"]
+    request = urllib.request.Request(url, None, headers)
+    return json.load(urllib.request.urlopen(request))["AccessKeyId"]
 """
 
 

@@ -146,7 +146,8 @@ def test_a_cluster_that_ended_with_nobody_there(kind, start_cloud):
 
 @pytest.mark.slow
 def test_a_client_that_is_killed_leaves_its_logs_and_its_cost(local):
-    body = "cluster = Cluster(name='lost', no_client_timeout=5, prices={'process': 36}); time.sleep(99)"
+    options = "name='lost', no_client_timeout=5, prices={'process': 36}"
+    body = f"cluster = Cluster({options}); time.sleep(99)"
     with run_client("local", body) as client:
         try:
             until(lambda: list(store.state_folder("logs").glob("*.json")))

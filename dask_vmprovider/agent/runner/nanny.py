@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 from distributed.core import Status
 from distributed.nanny import WorkerProcess
@@ -18,7 +18,8 @@ TTL_CHECK = "check-worker-ttl"
 
 def report_worker_exits() -> None:
     """For every nanny of this process, since classes such as CUDAWorker make their own."""
-    kill, mark_stopped = WorkerProcess.kill, WorkerProcess.mark_stopped
+    kill = WorkerProcess.kill
+    mark_stopped: Callable[[Any], None] = WorkerProcess.mark_stopped
     unresponsive: weakref.WeakSet[Any] = weakref.WeakSet()
 
     async def note_and_kill(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -15,7 +15,7 @@ import distributed.protocol.core
 from dask.task_spec import Task
 from distributed import Scheduler, WorkerPlugin
 from distributed.protocol import pickle
-from distributed.utils import thread_state
+from distributed.utils import thread_state  # type: ignore[attr-defined]
 
 from .. import missing
 from ..trouble import SCHEDULER_VM, name_tasks
