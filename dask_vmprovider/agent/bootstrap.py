@@ -11,6 +11,16 @@ from .steps import Context, Failure
 
 _QUOTATION = re.compile(r"(bootstrap\.sh: line \d+: )`.*")
 """How bash repeats a line that it cannot parse."""
+_DOCKER_COMMAND = re.compile(r"(?m)^[^#\n]*(?<![\w./-])(/usr/bin/)?docker +(--?)?[a-z]")
+_DOCKER_INSTALL = re.compile(
+    r"\b(apt|apt-get|yum|dnf|snap|zypper) ([^;&|\n]|\\\n)*\b(docker|moby)|(get|download)[.-]docker"
+)
+
+
+def runs_docker(lines: Sequence[str]) -> bool:
+    """Whether Docker must be there first. Other lines may prepare the machine for its install."""
+    text = "\n".join(lines)
+    return bool(_DOCKER_COMMAND.search(text)) and not _DOCKER_INSTALL.search(text)
 
 
 def run_once(lines: Sequence[str], env: Mapping[str, str], context: Context) -> None:

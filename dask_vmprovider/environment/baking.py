@@ -17,6 +17,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from dask_vmprovider.agent.bootstrap import runs_docker
 from dask_vmprovider.agent.install import BAKED
 from dask_vmprovider.agent.install.indexes import with_login
 from dask_vmprovider.environment import sources
@@ -36,7 +37,7 @@ packed = base64.b85decode((home / "bake.b85").read_text())
 for name, text in json.loads(lzma.decompress(packed)).items():
     (home / name).parent.mkdir(parents=True, exist_ok=True)
     (home / name).write_text(text, encoding="utf-8")
-bake = [sys.executable, "-m", "agent.install.bake", "spec.json", str(home)]
+bake = [sys.executable, "-m", "agent.install.bake", "spec.json", str(home), *sys.argv[1:]]
 sys.exit(subprocess.call(bake, cwd=home))
 """
 
@@ -60,13 +61,15 @@ def render(
     # EC2 takes 16 KB of user-data.
     packed = base64.b85encode(lzma.compress(json.dumps(files).encode(), filters=_FOR_TEXT)).decode()
     home = BAKED.as_posix()
+    bake = f"python3 {home}/bake.py"
+    first = [f"{bake} docker-only"] if options.docker_image and runs_docker(extra_bootstrap) else []
     config = {
         "write_files": [
             _file(f"{home}/bake.py", _UNPACK),
             _file(f"{home}/bake.b85", packed),
         ],
         # cloud-init joins these into one script, whose status is that of its last line.
-        "runcmd": ["set -e", *extra_bootstrap, f"python3 {home}/bake.py"],
+        "runcmd": ["set -e", *first, *extra_bootstrap, bake],
     }
     comment = f"Bakes a Dask environment for {architecture} VMs that start with bootstrap=False."
     if left_out:

@@ -1,4 +1,7 @@
-"""Installs an environment while a machine image is made. Its arguments: a spec's file, a folder."""
+"""Installs an environment while a machine image is made.
+
+Its arguments are a spec's file, a folder, and "docker-only" to stop once Docker runs.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,16 @@ def _no_bundle(name: str) -> Path:
     raise Failure("install", f"{name} is a local file, which cannot be baked in.")
 
 
-def main(spec_file: str, home: str) -> None:
+def main(spec_file: str, home: str, step: str = "") -> None:
     spec = json.loads(Path(spec_file).read_text(encoding="utf-8"))
     context = Context(Path(home), Cloud(), lambda line: print(line, flush=True), _no_bundle)
     try:
         if spec["kind"] == "docker":  # user-data has room for only the one that is needed
             from . import docker
 
+            if step == "docker-only":
+                docker.start(Tools(spec, context))
+                return
             docker.pull(Tools(spec, context))
         else:
             from . import packages

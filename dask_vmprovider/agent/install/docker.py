@@ -122,7 +122,7 @@ def install(spec: Mapping[str, Any], context: Context) -> Runtime:
 
 def pull(tools: Tools) -> str:
     """See that Docker runs and has the image, and return its command."""
-    docker = _start_docker(tools)
+    docker = start(tools)
     image = tools.spec["image"]
     if not _has_image(docker, image):
         registry = image.partition("/")[0]
@@ -143,7 +143,8 @@ def _has_image(docker: str, image: str) -> bool:
     return _ask([docker, "image", "inspect", "--format", "{{.Id}}", image]) is not None
 
 
-def _start_docker(tools: Tools) -> str:
+def start(tools: Tools) -> str:
+    """See that Docker is installed and runs, and return its command."""
     if not shutil.which("docker"):
         remedy = "Use a machine image that has it, or install it in extra_bootstrap."
         if not tools.spec["bootstrap"]:
