@@ -73,6 +73,13 @@ class Link:
     def fetch(self, manifest: protocol.Manifest, name: str) -> Path:
         """A file of the manifest that is being installed, which may no longer be the newest."""
         digest = manifest["files"][name]
+        path = self._home / "files" / digest[:16] / name
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            os.link(self.blob(name, digest), path)
+        return path
+
+    def blob(self, name: str, digest: str) -> Path:
         blob = self._home / "blobs" / digest
         attempts = 5
         while not blob.exists():
@@ -85,11 +92,7 @@ class Link:
                 if not attempts:
                     raise Failure("crash", f"{name} did not arrive: {error}.") from error
                 time.sleep(1)
-        path = self._home / "files" / digest[:16] / name
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            os.link(blob, path)
-        return path
+        return blob
 
     def _keep_reporting(self) -> None:
         while True:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import shutil
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Mapping
 
 from . import bootstrap, clouds, gpus
-from .install import install
+from .install import install, refresh, start_docker
 from .journal import Journal
 from .link import Link
 from .process import DaskProcess
 from .protocol import Manifest, Trouble
 from .reporting import ProcessFailure, Reporter
 from .steps import Context, Failure, Runtime
+from .workdir import WorkingFolder
 from .workers import Workers, has_crashed
 
 _LONGEST_TMPDIR = 70
@@ -49,7 +52,9 @@ class Node:
         self._journal = journal
         self._changed = changed
         self._runtime: Runtime | None = None
-        self._generation: str | None = None
+        self._installed: Manifest = {}
+        self._work = WorkingFolder(home / "work", link.blob)
+        self._scripts_version = ""
         self._env: dict[str, str] = {}
         self._reporter = Reporter(link, journal)
         self._tmpdir = _temporary_folder(home / "tmp")
@@ -62,13 +67,19 @@ class Node:
     def _is_scheduler(self) -> bool:
         return bool(self._link.orders["group"] == "scheduler")
 
+    @property
+    def _working_folder(self) -> str | None:
+        """With no files in it, a container stays in its image's."""
+        return str(self._work.path) if self._work.files else None
+
     def step(self) -> bool:
         """Move toward what the hub asks for. False once the scheduler has closed in good order."""
         if not self._link.orders:
             return True
         manifest = self._link.manifest
-        if manifest["generation"] != self._generation:
-            self._install(manifest)
+        if manifest["generation"] != self._installed.get("generation"):
+            self._take(manifest)
+        self._place_script_files()
         if self._is_scheduler:
             if self.scheduler is None:
                 self.scheduler = self._spawn(manifest, "scheduler", manifest["scheduler"])
@@ -89,6 +100,15 @@ class Node:
 
     def spawn_job(self, job: Mapping[str, Any]) -> DaskProcess:
         manifest = self._link.manifest
+        files = {**manifest.get("working_files", {}), **job["working_files"]}
+        try:
+            WorkingFolder(Path(job["folder"], "work"), self._link.blob).update(
+                {name: file for name, file in files.items() if name not in job["files"]}
+            )
+        except Failure as failure:
+            raise OSError(
+                errno.ENOSPC if failure.kind == "disk" else errno.EIO, failure.cause
+            ) from None
         return self._spawn(manifest, "job", {**job, "scheduler": manifest["scheduler_address"]})
 
     def await_controller(self, seconds: float) -> None:
@@ -100,27 +120,71 @@ class Node:
     def describe(self, failure: Failure) -> Trouble:
         return self._reporter.describe(failure)
 
-    def _install(self, manifest: Manifest) -> None:
-        self._link.tell(stage="installing")
+    def _take(self, manifest: Manifest) -> None:
+        """Bring the environment and the working folder up to date, and the processes with them."""
         self._journal.hide(manifest["secrets"] + manifest["environment_secrets"])
-        self._workers.stop()
-        self._has_joined = False
-        if self._generation is None:
+        if not self._installed:
             self.cloud = clouds.load(manifest["cloud"])
             if manifest["forward_credentials"]:
                 self._env = self.cloud.serve_credentials(lambda: self._link.orders["credentials"])
         fetch = functools.partial(self._link.fetch, manifest)
         context = Context(self._home, self.cloud, self._journal.system, fetch)
-        bootstrap.run_once(manifest["extra_bootstrap"], manifest["env_vars"], context)
+        before, spec = self._installed.get("environment"), manifest["environment"]
+        is_refreshed = before is not None and refresh(before, spec, context)
+        if not is_refreshed:
+            self._install(manifest, context)
+        self._installed = manifest
+        folder = self._working_folder
+        self._tell_scheduler(self._update_working_folder())
+        # A nanny keeps its folder, and starts its worker in half the time of a new process.
+        if not (is_refreshed and folder == self._working_folder and self._ask_workers("restart")):
+            self._stop_workers("starting")
+
+    def _install(self, manifest: Manifest, context: Context) -> None:
+        self._stop_workers("installing")
+        spec, lines = manifest["environment"], manifest["extra_bootstrap"]
+        if spec["kind"] == "docker" and bootstrap.runs_docker(lines):
+            start_docker(spec, context)
+        bootstrap.run_once(lines, manifest["env_vars"], context)
         context.gpus = manifest["groups"][self._link.orders["group"]]["gpus"]
         if context.gpus:
             gpus.check(context.gpus, context)
-        self._runtime = install(manifest["environment"], context)
+        self._runtime = install(spec, context)
+
+    def _stop_workers(self, stage: str) -> None:
+        self._link.tell(stage=stage)
+        self._workers.stop()
+        self._has_joined = False
+
+    def _place_script_files(self) -> None:
+        """With no restart, since the cluster may hold the results of other work."""
+        manifest = self._link.manifest
+        is_current = manifest["generation"] == self._installed["generation"]
+        if is_current and manifest["version"] != self._scripts_version:
+            if changed := self._update_working_folder():
+                self._tell_scheduler(changed)
+                self._ask_workers("forget", folder=self._working_folder, paths=changed)
+            self._link.tell(batches=sorted({each["batch"] for each in self._work.files.values()}))
+            self._scripts_version = manifest["version"]
+
+    def _update_working_folder(self) -> list[str]:
+        scripts = {
+            n: file for n, file in self._link.manifest.get("script_files", {}).items() if file
+        }
+        return self._work.update({**self._installed.get("working_files", {}), **scripts})
+
+    def _tell_scheduler(self, changed: list[str]) -> None:
         if self.scheduler:
+            arguments = {"folder": self._working_folder, "paths": changed}
             with contextlib.suppress(OSError):
-                self.scheduler.ask("forget_changed_modules", {}, timeout=30)
-        self._generation = manifest["generation"]
-        self._link.tell(stage="starting")
+                self.scheduler.ask("forget_changed_modules", arguments, timeout=30)
+
+    def _ask_workers(self, operation: str, **arguments: Any) -> bool:
+        """Whether each of them did it. One that is still starting cannot."""
+        processes = self.workers
+        with ThreadPoolExecutor(len(processes) or 1) as pool:
+            asked = [pool.submit(each.ask, operation, arguments, 60) for each in processes]
+        return not any(each.exception() for each in asked)
 
     def _keep_controller(self, manifest: Manifest) -> bool:
         """Run a detached cluster's controller, again if it crashes. False until it first starts."""
@@ -175,7 +239,7 @@ class Node:
         if self._workers.running == group["processes"]:
             self._has_joined = True
             ready = self.scheduler.ready if self.scheduler else {}
-            self._link.tell(stage="joined", generation=self._generation, ready=ready)
+            self._link.tell(stage="joined", generation=self._installed["generation"], ready=ready)
 
     def _spawn(self, manifest: Manifest, role: str, spec: Mapping[str, Any]) -> DaskProcess:
         assert self._runtime
@@ -186,6 +250,8 @@ class Node:
             "secrets": manifest["secrets"] + manifest["environment_secrets"],
             "tls": manifest["tls"].get("worker" if role == "job" else role),
             "dask_config": manifest["dask_config"],
+            "vm": self._link.orders["name"],
+            "working_folder": self._working_folder,
             "local_directory": str(self._home / "spill"),
         }
         env = {"PYTHONUNBUFFERED": "1", **self._tmpdir, **self._env, **manifest["env_vars"]}

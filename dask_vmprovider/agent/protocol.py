@@ -64,6 +64,13 @@ class GroupSettings(TypedDict):
     gpus: int
 
 
+class WorkingFile(TypedDict):
+    sha256: str
+    executable: bool
+    batch: str
+    """A digest of the files that a script brought along with this one. Empty for the cluster's."""
+
+
 class Manifest(TypedDict, total=False):
     """The bundle's index. The client may send any part of it, which replaces that part."""
 
@@ -85,8 +92,12 @@ class Manifest(TypedDict, total=False):
     environment_secrets: list[str]
     files: dict[str, str]
     """Hashes, by name."""
+    working_files: dict[str, WorkingFile]
+    """By their paths in the working folder. Since version 2."""
+    script_files: dict[str, WorkingFile | None]
+    """The same, from scripts. They add up, and None removes one. Since version 2."""
     generation: str
-    """Changes with the environment."""
+    """Changes with the environment and with ``working_files``."""
     overrides: dict[str, Manifest]
     """By group."""
 
@@ -110,6 +121,8 @@ class Death(Trouble):
 class NodeState(TypedDict, total=False):
     stage: str
     generation: str | None
+    batches: list[str]
+    """Those of ``script_files`` that are in place. Since version 2."""
     ready: dict[str, Any]
     notice: str
     """Why the VM is about to go."""
@@ -173,6 +186,8 @@ class Overview(TypedDict):
     client_silence: float | None
     calls: int
     """Those that the scheduler is running or relaying for users. Since version 2."""
+    submissions: int
+    """How many graphs clients have sent. Since version 2."""
 
 
 class Order(TypedDict):
@@ -254,6 +269,8 @@ class JobRequest(TypedDict):
     script: str
     arguments: list[str]
     files: dict[str, str]
+    working_files: dict[str, WorkingFile]
+    """More files, in place of all of ``files`` but the script. Since version 2."""
     output: str | None
     ends_cluster: bool
     keep_output: float
@@ -281,3 +298,6 @@ class LogFilter(TypedDict, total=False):
     since: float | None
     until: float | None
     errors_only: bool
+    containing: str
+    size: int
+    """Only the last lines, up to this many bytes in all. Both are since version 2."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 import json
+import stat
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from typing import Any, cast
 import dask.config
 from dask.utils import format_bytes
 
-from dask_vmprovider.agent.protocol import GroupSettings, Limits, Manifest
+from dask_vmprovider._support.files import sha256_of
+from dask_vmprovider.agent.protocol import GroupSettings, Limits, Manifest, WorkingFile
 from dask_vmprovider.boot import cloudinit
 from dask_vmprovider.environment import Environment
 from dask_vmprovider.errors import PackageError
@@ -61,8 +63,7 @@ def _zipped(folders: Mapping[str, Path]) -> bytes:
     return archive.getvalue()
 
 
-def digests(files: Mapping[str, Path], limit: int, remedy: str) -> dict[str, str]:
-    """Each file's hash, by name. Refuses more than ``limit`` bytes before it reads any."""
+def refuse_large(files: Mapping[str, Path], limit: int, remedy: str) -> None:
     sizes = {name: path.stat().st_size for name, path in files.items()}
     if sum(sizes.values()) > limit:
         largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:5]
@@ -73,11 +74,12 @@ def digests(files: Mapping[str, Path], limit: int, remedy: str) -> dict[str, str
             + ".",
             f"{remedy}, or raise the limit.",
         )
-    hashes = {}
-    for name, path in files.items():
-        with path.open("rb") as file:
-            hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return hashes
+
+
+def digests(files: Mapping[str, Path], limit: int, remedy: str) -> dict[str, str]:
+    """Each file's hash, by name. Refuses more than ``limit`` bytes before it reads any."""
+    refuse_large(files, limit, remedy)
+    return {name: sha256_of(path) for name, path in files.items()}
 
 
 @dataclass(frozen=True)
@@ -87,18 +89,34 @@ class Payload:
     section: Manifest = field(repr=False)
     blobs: Mapping[str, Path]
     """By hash."""
+    environment: Environment
 
     @classmethod
     def of(cls, environment: Environment, limit: int) -> Payload:
-        remedy = "Name some in package_sync_ignore, move data out of them"
-        hashes = digests(environment.files, limit, remedy)
+        remedy = "Name some in package_sync_ignore, move data out of them and out of files="
+        work = {f"./{name}": path for name, path in environment.working_files.items()}
+        paths = {**environment.files, **work}
+        hashes = digests(paths, limit, remedy)
+        listing = working_files(environment.working_files, {n[2:]: hashes[n] for n in work})
         section: Manifest = {
             "environment": dict(environment.spec),
-            "files": hashes,
-            "generation": _digest([environment.spec, hashes]),
+            "files": {name: hashes[name] for name in environment.files},
+            "working_files": listing,
+            "generation": _digest([environment.spec, hashes, listing]),
             "environment_secrets": list(environment.secrets),
         }
-        return cls(section, {hashes[name]: path for name, path in environment.files.items()})
+        return cls(section, {hashes[name]: path for name, path in paths.items()}, environment)
+
+
+def working_files(
+    files: Mapping[str, Path], hashes: Mapping[str, str], is_batch: bool = False
+) -> dict[str, WorkingFile]:
+    runnable = {name for name, path in files.items() if path.stat().st_mode & stat.S_IXUSR}
+    batch = _digest([dict(hashes), sorted(runnable)])[:16] if is_batch else ""
+    return {
+        name: {"sha256": hashes[name], "executable": name in runnable, "batch": batch}
+        for name in files
+    }
 
 
 def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> Manifest:
@@ -112,6 +130,7 @@ def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> Manifes
             "host": host,
             "port": port,
             "options": options.scheduler_options,
+            "boot_timeout": options.boot_timeout,
         },
         "scheduler_address": f"{'tls' if keys.roles else 'tcp'}://{host}:{port}",
         "env_vars": dict(options.env_vars),

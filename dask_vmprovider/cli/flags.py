@@ -22,7 +22,8 @@ WHAT = (
     *("name", "n_workers"),
     *(name for cloud in clouds.CLOUDS for name in cloud.creation_flags),
     *("worker_cpu", "worker_memory", "worker_gpu", "gpu_type", "arm", "spot", "spot_policy"),
-    *("filesystem_size", "processes", "pip", "conda", "docker_image", "forward_credentials"),
+    *("filesystem_size", "processes", "pip", "conda", "docker_image", "files"),
+    "forward_credentials",
     *("idle_timeout", "max_lifetime", "max_cost", "max_hourly_cost", "detached", "progress"),
     *coiled_flags.ACCEPTED,
 )
@@ -128,6 +129,8 @@ def _flag(name: str) -> click.Option:
     if len(declared) == 1:
         text += f" [{next(iter(declared))}]"
     word = name.replace("_", "-")
+    if name == "files":
+        return click.Option(["--file", name], metavar="PATH", multiple=True, help=text)
     if first.parse is parse.boolean or name in _OWN_HELP:
         return click.Option([f"--{word}/--no-{word}"], default=None, help=text)
     return click.Option([f"--{word}"], metavar=re.split("[-_]", name)[-1].upper(), help=text)

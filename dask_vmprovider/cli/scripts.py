@@ -31,7 +31,9 @@ from dask_vmprovider.placement.cost import dollars
 @click.argument("script")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 @click.option("--detach", is_flag=True, help="Return once the script has started.")
-@click.option("--file", "files", multiple=True, help="A file or folder to put beside the script.")
+@click.option(
+    "--file", "files", multiple=True, help="A file, folder or glob for the script and its tasks."
+)
 @click.option("--output", "url", metavar="URL", help="Also store the output and the status here.")
 @click.option(
     "--keep-output",
@@ -51,7 +53,7 @@ def run(
     adapt: tuple[int, int] | None,
     as_json: bool,
 ) -> None:
-    """Run a script on a cluster of its own.
+    """Run a Python script on a cluster of its own.
 
     It runs on the scheduler's VM, where Client() finds the cluster, and its exit status is this
     command's. Options go before SCRIPT: all that follows is the script's.

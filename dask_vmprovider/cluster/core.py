@@ -250,7 +250,8 @@ class VMCluster(ScalingCluster):
         args
             Its command-line arguments.
         files
-            Files and folders to put beside it.
+            Files, folders and globs to put beside it, and into every worker's working folder. The
+            modules that it imports go without being named.
         output
             An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
         shutdown
@@ -284,9 +285,10 @@ class VMCluster(ScalingCluster):
     @overload
     def sync(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any: ...
     def sync(self, *args: Any, **kwargs: Any) -> Any:
-        """Send what has changed in the local environment to the VMs, and restart the workers.
+        """Send the code, packages and ``files`` that have changed, and restart the workers.
 
-        Results in their memory are lost.
+        Results in their memory are lost. Nothing is installed if only Python code or ``files``
+        have changed.
 
         Parameters
         ----------

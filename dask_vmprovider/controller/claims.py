@@ -122,4 +122,10 @@ def merge_reports(reports: list[NodeState]) -> NodeState:
     merged: NodeState = {}
     for report in (*reports, slowest):
         merged.update(report)
+    if any(each.get("generation") != merged.get("generation") for each in reports):
+        merged["generation"] = None
+    if batches := merged.get("batches"):
+        merged["batches"] = [
+            b for b in batches if all(b in each.get("batches", ()) for each in reports)
+        ]
     return {**merged, "stage": slowest.get("stage", Stage.BOOTING)}

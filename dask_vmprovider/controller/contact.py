@@ -27,6 +27,7 @@ class Contact:
         self.answers = False
         self.answered: PollHub | None = None
         self.paused_for: float | None = None
+        self.submissions = 0
         self.is_labelled_paused = False
         self.last_contact = state.now
         self.last_seen = state.now
@@ -55,6 +56,8 @@ class Contact:
         self.last_contact = self.last_seen = poll.sent.wall
         self.is_labelled_paused = self._has_complained = False
         self.missing = None
+        if reply["overview"]:
+            self.submissions = reply["overview"].get("submissions", 0)
 
     def missed(self, error: VMProviderError) -> None:
         self.answers = False

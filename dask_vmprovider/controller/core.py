@@ -118,6 +118,7 @@ class Controller:
             last_answered=contact.answered.message["sequence"] if contact.answered else 0,
             may_have_created=self._may_have_created,
             has_unsettled_launch=bool(term and (term.launching or term.resend_at)),
+            submissions=contact.submissions,
         )
 
     def snapshot(self, now: Instant) -> Snapshot:

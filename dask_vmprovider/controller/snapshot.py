@@ -37,6 +37,8 @@ class ControlStatus(NamedTuple):
     last_answered: int
     may_have_created: bool
     has_unsettled_launch: bool
+    submissions: int
+    """How many graphs clients have sent to the scheduler."""
 
 
 class ClaimStatus(NamedTuple):

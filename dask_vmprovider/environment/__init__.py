@@ -17,15 +17,23 @@ if TYPE_CHECKING:
 
 
 def resolve(
-    options: EnvironmentOptions, architectures: Collection[Architecture] | None, folder: Path
+    options: EnvironmentOptions,
+    architectures: Collection[Architecture] | None,
+    folder: Path,
+    script: Path | None = None,
+    cwd: Path | None = None,
+    earlier: Environment | None = None,
 ) -> Environment:
     """Plan for Linux VMs of these architectures, or with None for processes on this computer.
 
     Blocks, builds wheels in ``folder``, and raises PackageError for what cannot be installed.
+    ``script`` is one that is to run on the VMs. With an ``earlier`` plan, no index is asked about
+    requirements that are as they were.
     """
+    from dask_vmprovider.environment.client import Client
     from dask_vmprovider.environment.plan import make_plan
 
-    return make_plan(options, architectures, folder)
+    return make_plan(options, architectures, folder, Client.current(script, cwd), earlier)
 
 
 def baking_config(

@@ -18,3 +18,9 @@ class Environment:
     """What the user should know, a line each."""
     secrets: Sequence[str] = field(default=(), repr=False)
     """What to mask in the VMs' logs."""
+    working_files: Mapping[str, Path] = field(default_factory=dict)
+    """By their paths in the VMs' working folder."""
+    sources: Mapping[str, Path] = field(default_factory=dict)
+    """The user's own code among ``files``, by its path under ``site-packages``."""
+    resolutions: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What a later plan may reuse, by a digest of all that it depends on."""

@@ -42,7 +42,9 @@ def closure(client: Client, roots: Iterable[str], markers: Mapping[str, str]) ->
     return {name for name, _ in seen}
 
 
-def choose(options: EnvironmentOptions, client: Client, others: Iterable[str] = ()) -> set[str]:
+def choose(
+    options: EnvironmentOptions, client: Client, others: Iterable[str], runs_library: bool
+) -> set[str]:
     """The packages that the options ask for. ``others`` are the installed conda packages."""
     installed = client.packages
     if not options.syncs_packages:
@@ -60,7 +62,7 @@ def choose(options: EnvironmentOptions, client: Client, others: Iterable[str] = 
         names = closure(client, roots, client.markers)
     else:
         names = set(installed)
-    if options.runs_library:
+    if runs_library:
         names |= closure(client, [OURS], client.markers)
     return {name for name in names | ({OURS} & set(installed)) if not options.ignores(name)}
 

@@ -7,15 +7,14 @@ import contextlib
 import os
 import re
 import shutil
-import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from dask.utils import format_bytes
 
 from dask_vmprovider.environment import wheels
-from dask_vmprovider.environment.client import Client, Package, file_path
+from dask_vmprovider.environment.client import Package, file_path
 from dask_vmprovider.environment.programs import run
 from dask_vmprovider.errors import PackageError
 
@@ -26,17 +25,22 @@ DATA_LIMIT = 10_000_000
 _MODEST_SOURCE = 100_000_000
 """Up to this many bytes of Python are packed, and then judged by their packed size."""
 
-_COMPILED = (".so", ".pyd", ".dylib", ".dll")
-_TOOLING = {"setup", "conftest", "noxfile", "sitecustomize", "usercustomize"}
+COMPILED = (".so", ".pyd", ".dylib", ".dll")
+TOOLING = {"setup", "conftest", "noxfile", "sitecustomize", "usercustomize"}
+_VENDORED = ("node_modules", "site-packages")
 _NOT_PRODUCT = {"test", "tests", "doc", "docs", "examples", "benchmarks", "scripts", "build"}
-_SECRET = re.compile(
+SECRET = re.compile(
     r"(?i)secret|credential|passw(or)?d|api_?keys?|service.?account|^tokens?\.|^id_(rsa|ed|ec)"
     r"|^local_settings|\.(pem|key|p12|pfx|env|tfvars|tfstate)$"
 )
 
 
-def _walk(root: Path) -> Iterator[Path]:
-    """The files under a folder, less hidden ones, caches and environments."""
+def walk(root: Path, everything: bool = False) -> Iterator[Path]:
+    """The files under a folder, less environments, caches and by default what is hidden."""
+
+    def counts(name: str) -> bool:
+        return name != "__pycache__" and (everything or (name[0] != "." and name not in _VENDORED))
+
     if root.is_file():
         yield root
     seen = set()
@@ -46,19 +50,16 @@ def _walk(root: Path) -> Iterator[Path]:
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(n for n in folders if n[0] != "." and n not in _CACHES)
-        paths = (Path(folder, name) for name in names if name[0] != ".")
+        folders[:] = sorted(filter(counts, folders))
+        paths = (Path(folder, name) for name in sorted(filter(counts, names)))
         yield from (path for path in paths if path.is_file())
 
 
-_CACHES = ("__pycache__", "node_modules", "site-packages")
-
-
-def _importable(folder: Path) -> dict[str, Path]:
+def importable(folder: Path) -> dict[str, Path]:
     """The modules in a folder, and the folders that could be packages."""
     found = {}
     with contextlib.suppress(OSError):
-        for path in sorted(folder.iterdir(), key=lambda each: _is_regular(each)):
+        for path in sorted(folder.iterdir(), key=is_regular):
             name = path.name.removesuffix(".py")
             if (
                 name.isidentifier()
@@ -66,14 +67,14 @@ def _importable(folder: Path) -> dict[str, Path]:
                 and os.path.isdir(path) == (name == path.name)
             ):
                 found[name] = path
-    return {name: path for name, path in found.items() if name not in _TOOLING}
+    return {name: path for name, path in found.items() if name not in TOOLING}
 
 
-def _is_regular(path: Path) -> bool:
+def is_regular(path: Path) -> bool:
     return os.path.isfile(path if path.suffix == ".py" else path / "__init__.py")
 
 
-def _member(name: str, root: Path, path: Path) -> str:
+def member(name: str, root: Path, path: Path) -> str:
     base = name.replace(".", "/")
     if path == root:
         return base + "".join(path.suffixes)
@@ -101,8 +102,8 @@ def editable_roots(package: Package) -> dict[str, Path]:
                     folders.append((site / line.strip()).resolve())
     declared = {package.name.replace("-", "_"), *package.read("top_level.txt").split()}
     for folder in folders:
-        for name, path in _importable(folder).items():
-            a_product = path.is_dir() and _is_regular(path) and name not in _NOT_PRODUCT
+        for name, path in importable(folder).items():
+            a_product = path.is_dir() and is_regular(path) and name not in _NOT_PRODUCT
             if folder != project or a_product or name in declared or name.lower() in declared:
                 roots[name] = path
     return roots
@@ -112,26 +113,33 @@ def pack_editable(
     package: Package, roots: Mapping[str, Path], folder: Path, notes: list[str], limit: int
 ) -> wheels.Wheel:
     """A wheel of the code as it is now, with the package's own data files."""
-    files = {
-        _member(name, root, path): path for name, root in roots.items() for path in _walk(root)
-    }
-    data = [path for path in files.values() if path.suffix not in (".py", *_COMPILED)]
-    withheld = _ignored_by_git(file_path(package.origin["url"]), data)
-    withheld |= {p for p in data if _SECRET.search(p.name) or p.stat().st_size > DATA_LIMIT}
-    if names := sorted(member for member, path in files.items() if path in withheld):
+    files = members(roots)
+    data = [path for path in files.values() if path.suffix not in (".py", *COMPILED)]
+    left_out = withheld(file_path(package.origin["url"]), data)
+    if names := sorted(name for name, path in files.items() if path in left_out):
         notes.append(
             f"Left out of {package.name}, as large, secret or ignored by git: {listed(names)}."
         )
-    files = {member: path for member, path in files.items() if path not in withheld}
+    files = {name: path for name, path in files.items() if path not in left_out}
     _refuse_huge(files, limit)
     tags = package.tags
-    if package.pure and any(member.endswith(_COMPILED) for member in files):
+    if package.pure and any(name.endswith(COMPILED) for name in files):
         tags = ["py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())]
     info = wheels.metadata_of(package)
     return wheels.write(folder, package.name, package.version, tags, files, info)
 
 
-def _ignored_by_git(project: Path, paths: list[Path]) -> set[Path]:
+def members(roots: Mapping[str, Path]) -> dict[str, Path]:
+    return {member(name, root, path): path for name, root in roots.items() for path in walk(root)}
+
+
+def withheld(project: Path, data: Collection[Path]) -> set[Path]:
+    """The data files that go only if the user names them."""
+    risky = {p for p in data if SECRET.search(p.name) or p.stat().st_size > DATA_LIMIT}
+    return risky | _ignored_by_git(project, data)
+
+
+def _ignored_by_git(project: Path, paths: Collection[Path]) -> set[Path]:
     git = shutil.which("git")
     if not git or not paths or not project.is_dir():
         return set()
@@ -142,61 +150,9 @@ def _ignored_by_git(project: Path, paths: list[Path]) -> set[Path]:
     return {path for path in paths if ignored.intersection((path, *path.parents))}
 
 
-def loose_modules(client: Client) -> dict[str, Path]:
-    """The modules beside the script, and those imported from other folders on the path.
-
-    A folder with no ``__init__.py``, the script itself and a name like ``credentials.py`` count
-    only if something imports them.
-    """
-    beside = _importable(client.script_folder) if client.script_folder else {}
-    found = {
-        name: path
-        for name, path in beside.items()
-        if _is_regular(path) and path != client.script and not _SECRET.search(path.name)
-    }
-    found |= {name: path for name, path in client.imported.items() if name not in _TOOLING}
-    queue = [*found.values(), *filter(None, [client.script])]
-    while queue and (rest := beside.keys() - found.keys()):
-        for name in rest & _imports(queue.pop()):
-            found[name] = beside[name]
-            queue.append(beside[name])
-    return {name: found[name] for name in sorted(found) if name not in sys.stdlib_module_names}
-
-
-def _imports(root: Path) -> set[str]:
-    names = set()
-    for path in _walk(root):
-        if path.suffix == ".py":
-            with (
-                contextlib.suppress(OSError),
-                path.open(encoding="utf-8", errors="replace") as file,
-            ):
-                text = file.read(DATA_LIMIT)  # what is past that is data, and imports nothing
-                names |= set(re.findall(r"(?m)^[ \t]*from +(\w+)[\w.]* +import\b", text))
-                for line in re.findall(r"(?m)^[ \t]*import +([^#\n]+)", text):
-                    names |= set(re.findall(r"(?:^|,) *(\w+)", line))
-    return names
-
-
-def pack_modules(
-    client: Client, unwanted: Callable[[str], bool], folder: Path, notes: list[str], limit: int
-) -> wheels.Wheel | None:
-    """A wheel of the loose modules' Python files, and of nothing else."""
-    editable = [each for each in client.packages.values() if each.editable]
-    taken = {name.partition(".")[0] for each in editable for name in editable_roots(each)}
-    sites = {each.info.parent for each in client.packages.values() if not each.editable}
-    files: dict[str, Path] = {}
-    for name, root in loose_modules(client).items():
-        if name in taken or unwanted(name):
-            continue
-        if any(_is_regular(site / name) or _is_regular(site / f"{name}.py") for site in sites):
-            notes.append(f"{root} is not sent: an installed package has the same name.")
-        elif root.suffix in _COMPILED:
-            notes.append(f"{root} is not sent: install compiled code as a package.")
-        else:
-            files |= {_member(name, root, p): p for p in _walk(root) if p.suffix == ".py"}
+def pack_modules(files: Mapping[str, Path], folder: Path, limit: int) -> wheels.Wheel:
     _refuse_huge(files, limit)
-    return wheels.write(folder, MODULES, "0", ["py3-none-any"], files, {}) if files else None
+    return wheels.write(folder, MODULES, "0", ["py3-none-any"], files, {})
 
 
 def _refuse_huge(files: Mapping[str, Path], limit: int) -> None:

@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ class Wheel:
     name: str
     version: str
     path: Path
+    sources: Mapping[str, Path] = field(default_factory=dict)
+    """The files that it was packed from, by their names in it."""
 
     @cached_property
     def entry(self) -> dict[str, Any]:
@@ -80,7 +82,8 @@ def write(
             f"{name} could not be packed for the VMs: {error}.",
             "Mend that, or list it in package_sync_ignore.",
         ) from error
-    return Wheel(name, version, Path(partial).replace(folder / f"{stem}-{tag}.whl"))
+    sources = {member: path for member, path in files.items() if isinstance(path, Path)}
+    return Wheel(name, version, Path(partial).replace(folder / f"{stem}-{tag}.whl"), sources)
 
 
 def _add(archive: zipfile.ZipFile, name: str, source: Path | bytes) -> tuple[str, str, int]:

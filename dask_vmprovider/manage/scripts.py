@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,8 +15,10 @@ from dask_vmprovider.errors import (
     ClusterNotFoundError,
     ConfigurationError,
     RecordError,
+    TransientError,
     UnreachableError,
     VMProviderError,
+    WaitTimeoutError,
 )
 from dask_vmprovider.manage import operations
 from dask_vmprovider.manage.account import Account, remember
@@ -23,10 +26,12 @@ from dask_vmprovider.manage.views import StartedScript
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
+from dask_vmprovider.session import local_code
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.jobs import AnyPath, Job, gather_files
 
 _GONE = (ClusterNotFoundError, ClusterEndedError, UnreachableError, RecordError)
+_STORAGE_PAUSE = 5
 
 
 def run(
@@ -39,8 +44,8 @@ def run(
     options: Mapping[str, Any],
 ) -> int:
     account = account.with_options(options)
-    url, inputs = _storage_url(account, output), _inputs(script, files)
-    with operations.started(account, adapt) as cluster:
+    url, inputs = _storage_url(account, output), _inputs(account, script, files)
+    with local_code.of_script(script), operations.started(account, adapt) as cluster:
         job: Job = cluster.submit_script(script, args, files=inputs, output=url)
         return job.wait()
 
@@ -57,8 +62,8 @@ def start(
 ) -> StartedScript:
     account = operations.detached_for("start_script", account.with_options(options))
     keep = checked("keep_output", parse.duration, keep_output)
-    url, inputs = _storage_url(account, output), _inputs(script, files)
-    with operations.started(account, adapt) as cluster:
+    url, inputs = _storage_url(account, output), _inputs(account, script, files)
+    with local_code.of_script(script), operations.started(account, adapt) as cluster:
         cluster.submit_script(
             script, args, files=inputs, output=url, shutdown=True, keep_output=keep
         )
@@ -91,6 +96,7 @@ def copy_output(
     if timeout is not None and not follow:
         raise ConfigurationError("Without follow nothing is waited for.", "Drop timeout.")
     seconds = None if timeout is None else checked("timeout", parse.duration, timeout)
+    end = math.inf if seconds is None else time.monotonic() + seconds
     out, err = _Copy(stdout or sys.stdout), _Copy(stderr or sys.stderr)
     try:
         with account.watch(name) as session:
@@ -106,7 +112,27 @@ def copy_output(
         if url is None:
             error.remedy += " If its script ran with `output`, pass the same here."
             raise
-        return _from_storage(url, out, err, error)
+        gone = error
+    # Without the cluster's keys, or a route to it, its script may still be running.
+    while True:
+        is_alive = isinstance(gone, RecordError | UnreachableError) and _is_alive(account, name)
+        status = _from_storage(url, out, err)
+        if status is not None or (is_alive and not follow):
+            return status
+        if not is_alive:
+            raise type(gone)(f"{gone.cause} No script's status is at `output`.", gone.remedy)
+        if time.monotonic() >= end:
+            raise WaitTimeoutError(f"The script still runs after {seconds:g} s.", "Wait again.")
+        time.sleep(min(_STORAGE_PAUSE, max(0, end - time.monotonic())))
+
+
+def _is_alive(account: Account, name: str) -> bool:
+    try:
+        return any(vm.group == SCHEDULER and vm.alive for vm in account.find(name)[1])
+    except (ClusterNotFoundError, ClusterEndedError):
+        return False
+    except TransientError:  # a wait of hours must outlast a bad moment
+        return True
 
 
 class _Copy(io.TextIOBase):
@@ -123,10 +149,10 @@ class _Copy(io.TextIOBase):
         return len(text)
 
 
-def _inputs(script: AnyPath, files: Iterable[AnyPath]) -> list[AnyPath]:
+def _inputs(account: Account, script: AnyPath, files: Iterable[AnyPath]) -> list[AnyPath]:
     """Checked now, before anything is billed."""
     inputs: list[AnyPath] = [files] if isinstance(files, str | Path) else list(files)
-    gather_files(script, inputs)
+    gather_files(script, inputs, account.options.max_bundle_size)
     return inputs
 
 
@@ -150,7 +176,7 @@ def _scheduler_price(session: Session) -> float | None:
     return past.cost(time.time(), own).hourly if own else None
 
 
-def _from_storage(url: str, out: _Copy, err: _Copy, gone: VMProviderError) -> int:
+def _from_storage(url: str, out: _Copy, err: _Copy) -> int | None:
     import fsspec
 
     def read(name: str) -> str:
@@ -158,9 +184,12 @@ def _from_storage(url: str, out: _Copy, err: _Copy, gone: VMProviderError) -> in
             return str(file.read().decode(errors="replace"))
 
     try:
-        status, texts = int(read("status")), (read("stdout"), read("stderr"))
-    except FileNotFoundError as error:
-        raise type(gone)(f"{gone.cause} No script's status is at `output`.", gone.remedy) from error
+        fsspec.url_to_fs(url)[0].invalidate_cache()
+        if not (written := read("status")):  # a local file is empty for a moment
+            return None
+        status, texts = int(written), (read("stdout"), read("stderr"))
+    except FileNotFoundError:
+        return None
     except Exception as error:  # each file system has errors of its own
         raise VMProviderError(
             f"`output` cannot be read: {error}", "Check the URL, and your access to it."

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import time
+from collections.abc import Callable
 
 from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.agent import protocol
 from dask_vmprovider.boot import bundle
-from dask_vmprovider.controller import commands
+from dask_vmprovider.controller import commands, events
 from dask_vmprovider.controller.snapshot import GroupStatus, Snapshot
 from dask_vmprovider.controller.state import GroupSpec
 from dask_vmprovider.model import SCHEDULER, WORKER, Group, SpotPolicy
 from dask_vmprovider.session import groups
 from dask_vmprovider.session.core import Session
+
+_HURRY_SECONDS = 15
+_HURRIED_PAUSE = 0.2
 
 
 def worker_group(session: Session, name: str) -> GroupStatus:
@@ -48,13 +53,22 @@ def set_market(session: Session, group: str, spot_policy: SpotPolicy) -> None:
 
 def sync(session: Session) -> None:
     """Send the client's environment again, and wait until every VM runs on it."""
+    began = time.time()
     with session.hub() as hub:
         specs = {name: group.spec for name, group in session.snapshot().groups.items()}
-        payload = session.resolve(o for spec in specs.values() for o in spec.offerings)
+        payload = session.resolve(
+            (offering for spec in specs.values() for offering in spec.offerings),
+            # With no edit to explain the call, it may be for a new release on an index.
+            reuse=bool(session.code.changes()),
+        )
         affected = [c.name for c in session.snapshot().claims.values() if c.vm and not c.leaving]
         hub.send_blobs(payload.blobs)
         changes: protocol.Manifest = {**payload.section, "overrides": {name: {} for name in specs}}
+        # A script's older copies would hide these.
+        sent = payload.environment
+        changes["script_files"] = dict.fromkeys([*sent.sources, *sent.working_files])
         hub.call(protocol.MANIFEST, changes, timeout=30)
+    session.code.watch(sent, began)
     session.execute(commands.TryAgain())
 
     def have_caught_up(now: Snapshot) -> bool:
@@ -65,12 +79,19 @@ def sync(session: Session) -> None:
         )
 
     with session.listener.waiting(session.snapshot):
-        seconds = session.options.boot_timeout
-        session.control.expect(have_caught_up, seconds, "the VMs to take the new environment")
+        await_vms(session, have_caught_up, "the VMs to take the new environment")
     now = session.snapshot()
     for error in reversed(now.errors):
         if error.vm in affected and error.vm not in now.claims:
             raise error
+
+
+def await_vms(session: Session, is_done: Callable[[Snapshot], bool], what: str) -> None:
+    """The user is waiting for something short, so the hub is asked more often at first."""
+    control, hurry = session.control, Deadline(min(_HURRY_SECONDS, session.options.boot_timeout))
+    while not hurry.has_passed and not control.wait_for(is_done, _HURRIED_PAUSE):
+        control.send(events.Refresh())
+    control.expect(is_done, session.options.boot_timeout, what)
 
 
 def _spec_for(session: Session, group: Group) -> GroupSpec:

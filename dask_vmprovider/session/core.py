@@ -29,6 +29,7 @@ from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session.history import History
 from dask_vmprovider.session.listener import Listener
+from dask_vmprovider.session.local_code import LocalCode
 from dask_vmprovider.session.phase import TRANSITIONS, Phase
 from dask_vmprovider.transport.hub_client import HubClient, translated
 
@@ -62,6 +63,7 @@ class Session:
         self.is_recorded = role is not Role.FOUNDER
         self.creating = threading.RLock()
         """Held while the start creates things, and by teardown."""
+        self.code = LocalCode(options)
         self._phase = Phase.NEW
         self._phase_lock = threading.RLock()
         self._pid = os.getpid()
@@ -76,6 +78,11 @@ class Session:
     def is_forked(self) -> bool:
         """Whether this is a forked child's copy, which has none of the threads."""
         return os.getpid() != self._pid
+
+    @property
+    def has_working_folder(self) -> bool:
+        """Whether the VMs' agents take files for it."""
+        return self.record.format > 1
 
     @property
     def folder(self) -> Path:
@@ -145,7 +152,7 @@ class Session:
         with self.hub() as hub:
             return hub.call(protocol.SCHEDULER, request, 30)
 
-    def resolve(self, offerings: Iterable[Offering]) -> bundle.Payload:
+    def resolve(self, offerings: Iterable[Offering], reuse: bool = False) -> bundle.Payload:
         """The client's environment, for machines like these."""
         if self.record.withheld and self.role is not Role.FOUNDER:
             raise ConfigurationError(
@@ -153,8 +160,21 @@ class Session:
                 "does not keep.",
                 "Do this in the process that started it, or start a new cluster.",
             )
+        if self.options.files and not self.has_working_folder:
+            raise ConfigurationError(
+                "The cluster was started by a release that cannot take `files`.",
+                "Leave it out, or start a new cluster.",
+            )
         architectures = None if self.options.runs_here else {o.architecture for o in offerings}
-        resolved = environment.resolve(self.options, architectures, self.folder)
+        code = self.code
+        resolved = environment.resolve(
+            self.options,
+            architectures,
+            self.folder,
+            code.script,
+            code.cwd,
+            code.sent if reuse else None,
+        )
         for note in resolved.notes:
             self.listener.say(note)
         return bundle.Payload.of(resolved, self.options.max_bundle_size)
@@ -213,6 +233,7 @@ class Session:
         else:
             self.follow_pausing()
             self.on_change()
+            self.code.follow(self.control.status().submissions)
 
     def follow_pausing(self) -> None:
         with self._phase_lock:

@@ -125,11 +125,13 @@ def _prepare(
         record.location = dict(site.location)
         store.create(record)
         session.is_recorded = True
+        began = time.time()
         resolving = in_thread(session.resolve, offered)
         deadline.call(session.provider.prepare, record.cluster, offered)
     while not resolving.done():
         session.sleep(0.02)
     payload = resolving.result()
+    session.code.watch(payload.environment, began)
     expires = time.time() + lifetime if lifetime else None
     session.update_record(lambda saved: setattr(saved, "expires", expires))
     return payload

@@ -53,7 +53,7 @@ def test_wheels_change_only_when_their_contents_do(laptop, vm, tmp_path):
     assert vm.install(second).python(code) == "2 None"
 
 
-def test_only_code_is_taken_from_beside_the_script(index, laptop):
+def test_only_code_and_its_packages_data_are_taken_from_beside_the_script(index, laptop):
     index.add("lib")
     laptop.install("lib")
     files = {
@@ -66,7 +66,7 @@ def test_only_code_is_taken_from_beside_the_script(index, laptop):
     write(laptop.work, files)
     environment = laptop.resolve(package_sync_ignore="skip")
     expected = {"helpers.py", "tools/__init__.py", "steps/clean.py", "db_credentials.py"}
-    assert members(environment, "dask_vm_modules") == expected
+    assert members(environment, "dask_vm_modules") == {*expected, "tools/table.csv"}
     assert any("lib.py is not sent" in note for note in environment.notes)
     assert not laptop.resolve(package_sync=False).files
 
@@ -156,8 +156,8 @@ def test_pip_takes_projects_repositories_and_wheels(index, laptop, vm, tmp_path)
 def test_the_running_program_is_understood(tmp_path, how):
     job = (
         "import json, sys; sys.path.append('../shared'); import common\n"
-        "from dask_vmprovider.environment import client, sources\n"
-        "print(json.dumps(list(sources.loose_modules(client.Client.current()))))"
+        "from dask_vmprovider.environment import client, modules\n"
+        "print(json.dumps(list(modules.Modules(client.Client.current(), lambda _: False).roots)))"
     )
     names = ["work/helpers.py", "shared/common.py", "shared/unused.py"]
     write(tmp_path, {"work/job.py": job, **dict.fromkeys(names, "")})

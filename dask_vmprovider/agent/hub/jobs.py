@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import shutil
 import threading
 import time
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
+from ..exits import explain_script
 from ..process import DaskProcess
 from ..protocol import JobOutput, JobRead, JobRequest
 from ..wire import Refused
@@ -24,6 +26,7 @@ class Jobs:
         self._spawn = spawn
         self._jobs: dict[str, tuple[JobRequest, DaskProcess]] = {}
         self._finished: dict[str, float] = {}
+        self._explained: set[str] = set()
         self._lock = threading.Lock()
 
     @property
@@ -41,6 +44,14 @@ class Jobs:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self._home / "blobs" / digest, path)
             self._jobs[job["id"]] = job, self._spawn({**job, "folder": str(folder)})
+
+    def tell(self, message: str) -> None:
+        """Add to the standard error of each script that is running."""
+        for job_id, (_, process) in list(self._jobs.items()):
+            if process.status is None:
+                path = self._folder(job_id) / "stderr"
+                with contextlib.suppress(OSError), path.open("ab") as log:
+                    log.write(f"dask-vm: {message}\n".encode(errors="replace"))
 
     def read(self, request: JobRead) -> JobOutput:
         """A job's output from the given offsets, and its status once all of that has been read."""
@@ -75,7 +86,14 @@ class Jobs:
         if process.status is None:
             return None
         path = self._folder(job_id) / "status"
-        return int(path.read_text()) if path.exists() else process.status or 1
+        with contextlib.suppress(OSError, ValueError):
+            return int(path.read_text())
+        ended = process.exit  # the runner itself died
+        with self._lock:
+            if job_id not in self._explained:
+                self._explained.add(job_id)
+                explain_script(path.with_name("stderr"), ended.status, ended.pid)
+        return 128 - ended.status if ended.status < 0 else ended.status or 1
 
     def _folder(self, job_id: str) -> Path:
         return self._home / "jobs" / Path(job_id).name

@@ -55,7 +55,7 @@ class Hub:
         self.logs = Logs()
         self.last_upload = 0.0
         self._scheduler = scheduler
-        self._deaths = Deaths(self._dask, lambda text: None)
+        self._deaths = Deaths(self._dask, jobs.tell)
         self._incarnation = uuid.uuid4().hex
         self._manifest: Manifest = self._load("manifest.json")
         self._roster: dict[str, RosterEntry] = {}

@@ -14,25 +14,28 @@ The last two may have ``indexes``, and the words of ``extra_pip`` and ``extra_co
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 from ..steps import Context, Failure, Runtime
-from . import packages
-from .tools import NO_ROOM, Tools
+from . import packages, sources
+from .indexes import PYPI
+from .tools import NO_ROOM, Tools, write_private
 
 BAKED = Path("/opt/dask-vm")
 """The agent's folder while an image is baked."""
+_PIP_CONFIG = "pip.ini" if os.name == "nt" else "pip.conf"
 
 
 def install(spec: Mapping[str, Any], context: Context) -> Runtime:
     """Bring the VM to ``spec``, doing only what an earlier call has not done."""
-    try:
+    with _explained():
         if spec["kind"] == "docker":
             from . import docker
 
@@ -40,6 +43,27 @@ def install(spec: Mapping[str, Any], context: Context) -> Runtime:
         if spec["kind"] == "packages":
             return _with_bytecode(Tools(spec, context))
         return packages.installed(BAKED) or _images_python()
+
+
+def start_docker(spec: Mapping[str, Any], context: Context) -> None:
+    from . import docker
+
+    with _explained():
+        docker.start(Tools(spec, context, shared=False))
+
+
+def refresh(before: Mapping[str, Any], spec: Mapping[str, Any], context: Context) -> bool:
+    """Go from one spec to the next if only pure Python code differs, and say whether it did."""
+    with _explained():
+        return before == spec or (
+            spec["kind"] == "packages" and sources.swap(before, Tools(spec, context))
+        )
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise Failure("disk", "The disk filled up during the install.", NO_ROOM) from error
@@ -51,8 +75,24 @@ def _with_bytecode(tools: Tools) -> Runtime:
 
     bytecode.stop()
     runtime = packages.install(tools)
+    write_private(tools.context.home / "env" / _PIP_CONFIG, _pip_config(tools))
     bytecode.start(runtime.python, tools.cache / "bytecode" if tools.shares_cache else None)
     return runtime
+
+
+def _pip_config(tools: Tools) -> str:
+    """Or Dask's PipInstall would look for a private package's name on PyPI."""
+    settings = tools.spec["indexes"]
+    urls = settings["indexes"]
+    values = {
+        "index-url": [url for url in urls[-1:] if url != PYPI],
+        "extra-index-url": [url for url in urls[:-1] if url != PYPI],
+        "no-index": [] if urls else ["true"],
+        "find-links": settings["links"],
+        "trusted-host": settings["insecure"],
+        "cert": [tools.certificates] if tools.certificates else [],
+    }
+    return "[global]\n" + "".join(f"{k} = {' '.join(v)}\n" for k, v in values.items() if v)
 
 
 def _images_python() -> Runtime:

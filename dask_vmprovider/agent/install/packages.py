@@ -18,11 +18,11 @@ STATE = "installed.json"
 
 def installed(home: Path) -> Runtime | None:
     """The environment that an install in this folder has finished."""
-    runtime = _read_state(home).get("runtime")
+    runtime = read_state(home).get("runtime")
     return Runtime(**runtime) if runtime else None
 
 
-def _read_state(home: Path) -> dict[str, Any]:
+def read_state(home: Path) -> dict[str, Any]:
     try:
         return dict(json.loads((home / "install" / STATE).read_text(encoding="utf-8")))
     except (OSError, ValueError):
@@ -38,7 +38,7 @@ def install(tools: Tools) -> Runtime:
         "packages": {each["name"]: each for each in tools.target["packages"]},
         "extra_pip": spec["extra_pip"],
     }
-    state = _read_state(context.home) if os.path.exists(_python(prefix)) else {}
+    state = read_state(context.home) if os.path.exists(_python(prefix)) else {}
     if "runtime" in state and all(state.get(key) == wanted[key] for key in wanted):
         return Runtime(**state["runtime"])
 

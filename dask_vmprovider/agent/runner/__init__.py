@@ -16,6 +16,8 @@ import threading
 import time
 from typing import IO, Any, Callable, Mapping
 
+from . import modules
+
 _CLOSING_SECONDS = 8
 _OPEN_FILES = 1 << 20
 _FOR_TASKS = {
@@ -32,6 +34,7 @@ def main() -> None:
     os.dup2(2, 1)
     spec = json.loads(requests.readline())
     _allow_many_open_files()
+    modules.enter(spec.get("working_folder"))
 
     import dask.config
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
 from dask.system import CPU_COUNT
 from distributed import Nanny, Worker
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import import_term
 
-from . import security_of
+from . import modules, security_of
 from .nanny import report_worker_exits
 
 
-async def start(spec: Mapping[str, Any], operations: object) -> tuple[Any, dict[str, Any]]:
+async def start(
+    spec: Mapping[str, Any], operations: dict[str, Callable[..., Any]]
+) -> tuple[Any, dict[str, Any]]:
     worker_class: Any = import_term(spec["worker_class"])
     processes, index = spec["processes"], spec["index"]
     options = {
@@ -38,4 +40,5 @@ async def start(spec: Mapping[str, Any], operations: object) -> tuple[Any, dict[
     report_worker_exits()
     worker = worker_class(spec["scheduler"], **options)
     await worker
+    operations.update(modules.worker_operations(worker))
     return worker, {"address": getattr(worker, "address", None)}

@@ -41,7 +41,8 @@ class ScriptMethods(Base[IsAsync]):
         args
             Its command-line arguments.
         files
-            Files and folders to put beside it.
+            Files, folders and globs to put beside it, and into every worker's working folder. The
+            modules that it imports go without being named.
         output
             An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
         adapt
@@ -79,7 +80,8 @@ class ScriptMethods(Base[IsAsync]):
         args
             Its command-line arguments.
         files
-            Files and folders to put beside it.
+            Files, folders and globs to put beside it, and into every worker's working folder. The
+            modules that it imports go without being named.
         output
             An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
         keep_output
@@ -134,7 +136,8 @@ class ScriptMethods(Base[IsAsync]):
         timeout
             How long to follow at most.
         output
-            The URL that the script was started with. It is read if the cluster has gone.
+            The URL that the script was started with. It is read if the cluster has gone, or if this
+            computer lacks its keys.
         out
             Where its standard output goes. By default ``sys.stdout``.
         err
