@@ -18,7 +18,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from dask_vmprovider.agent.clouds import Cloud
-from dask_vmprovider.agent.install import install
+from dask_vmprovider.agent.install import install, refresh
 from dask_vmprovider.agent.steps import Context
 from dask_vmprovider.environment.client import Client
 from dask_vmprovider.environment.plan import make_plan
@@ -194,6 +194,10 @@ def load(**options):
     return Options.load(options)
 
 
+def _as_sent(environment):
+    return json.loads(json.dumps(environment.spec))
+
+
 class Machine:
     def __init__(self, home):
         self.home = home
@@ -202,12 +206,18 @@ class Machine:
         (home / "files").mkdir(parents=True)
 
     def install(self, environment):
+        self.runtime = install(_as_sent(environment), self._context(environment))
+        return self
+
+    def refresh(self, before, environment):
+        """Whether the change could be made with no install."""
+        return refresh(_as_sent(before), _as_sent(environment), self._context(environment))
+
+    def _context(self, environment):
         def fetch(name):
             return Path(shutil.copy(environment.files[name], self.home / "files" / name))
 
-        spec = json.loads(json.dumps(environment.spec))
-        self.runtime = install(spec, Context(self.home, Cloud(), self.log.append, fetch))
-        return self
+        return Context(self.home, Cloud(), self.log.append, fetch)
 
     def python(self, code):
         command, env = self.runtime.command(["-c", code], {})

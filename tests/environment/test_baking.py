@@ -62,6 +62,20 @@ def test_a_container_image_is_baked_without_its_arguments(tmp_path):
     assert "is baked" in subprocess.check_output(bake, env={"PATH": docker.parent}, text=True)
 
 
+@pytest.mark.parametrize(
+    ("lines", "is_docker_first"),
+    [
+        (["echo $KEY | docker login -u me --password-stdin example.com"], True),
+        (["apt-get install -y docker.io", "docker login example.com"], False),
+        (["mkdir -p /etc/docker # before docker starts"], False),
+    ],
+)
+def test_docker_is_installed_before_lines_that_run_it(lines, is_docker_first):
+    text = baking_config(load(docker_image="example.com/app:1"), HERE, lines)
+    steps = [str(step) for step in yaml.safe_load(text)["runcmd"]]
+    assert any("bake.py" in step for step in steps[: steps.index(lines[0])]) == is_docker_first
+
+
 @pytest.mark.slow
 def test_this_whole_environment_fits_in_ec2s_user_data():
     assert len(baking_config(load(), HERE)) < 16384

@@ -6,13 +6,14 @@ import sys
 import time
 
 import pytest
-from distributed import Client
+from distributed import Client, PipInstall
 
 from dask_vmprovider import EC2Cluster, LocalVMCluster
 from dask_vmprovider.agent.install import download
 from dask_vmprovider.environment.conda_solver import micromamba_sources
-from dask_vmprovider.errors import IndexUnreachableError, InstallError
+from dask_vmprovider.errors import IndexUnreachableError, InstallError, VMProviderWarning
 from tests.environment.kit import HERE, make_wheel, write
+from tests.kit import until
 
 pytestmark = [
     pytest.mark.slow,
@@ -49,6 +50,12 @@ def test_a_small_conda_environment(ec2):
         assert evaluate(client, "use('six').__file__").startswith(prefix)
         assert any(name.startswith("six-") for name in os.listdir(f"{prefix}/conda-meta"))
         client.get_versions(check=True)
+
+
+def test_dasks_plugin_installs_into_an_environment_that_pip_made():
+    with LocalVMCluster(n_workers=1, pip=["toolz"]) as cluster, Client(cluster) as client:
+        client.register_plugin(PipInstall(["iniconfig"]))
+        assert evaluate(client, "use('iniconfig').__name__") == "iniconfig"
 
 
 def test_a_guest_whose_python_differs(ec2, oldest_python, tmp_path):
@@ -108,6 +115,9 @@ def test_sync_sends_a_changed_module_to_running_and_later_vms(tmp_path, monkeypa
     ):
         assert evaluate(client, "use('pricing').rate") == 1
         write(tmp_path, {"pricing.py": "rate = 2\n"})
+        with pytest.warns(VMProviderWarning, match=r"pricing\.py.*sync\(\)") as warned:  # noqa: PT031
+            assert evaluate(client, "use('pricing').rate") == 1
+            until(lambda: any("sync()" in str(each.message) for each in warned))
         cluster.sync()
         assert evaluate(client, "use('pricing').rate") == 2
         assert len({event.vm for event in cluster.history}) == 2
