@@ -99,7 +99,7 @@ def copy_output(
     end = math.inf if seconds is None else time.monotonic() + seconds
     out, err = _Copy(stdout or sys.stdout), _Copy(stderr or sys.stderr)
     try:
-        with account.watch(name) as session:
+        with account.watch(name, renews=follow) as session:
             job = Job(session)
             if follow:
                 job.wait(seconds, cast(TextIO, out), cast(TextIO, err))
