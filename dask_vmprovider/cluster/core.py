@@ -20,7 +20,7 @@ from dask_vmprovider.cluster import awaitable, settings
 from dask_vmprovider.cluster.scaling import ScalingCluster
 from dask_vmprovider.controller.claims import Event
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
-from dask_vmprovider.model import SCHEDULER, VM, Resource
+from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.options.declare import checked
@@ -315,6 +315,8 @@ class VMCluster(ScalingCluster):
     ) -> awaitable.Logs:
         """Read the logs by VM, those of VMs that have died too.
 
+        Once the cluster has ended, these are the last lines, which this computer has kept.
+
         Parameters
         ----------
         cluster
@@ -322,7 +324,7 @@ class VMCluster(ScalingCluster):
         scheduler
             Include the scheduler's VM.
         workers
-            Include the workers' VMs, or only the VMs and groups with these names.
+            Include the workers' VMs, or only these VMs, groups and workers' addresses.
         source
             Only the boot and the install ("system"), or only Dask's processes ("dask").
         since
@@ -339,17 +341,12 @@ class VMCluster(ScalingCluster):
         """
 
         def read() -> Logs:
-            history = self.history
-            names = logs.choose(dict.fromkeys(e.vm for e in history), scheduler, workers)
-            texts: dict[str, list[str]] = {}
+            filters = since, until, errors_only
+            texts = logs.by_vm(
+                self._session, scheduler, workers, source, *filters, self._worker_name
+            )
             if cluster and not source:
-                texts["Cluster"] = self._own_log(history, since, until, errors_only)
-            if names:
-                with self._session.hub() as hub:
-                    lines = logs.read(hub, names, source, since, until, errors_only)
-                for line in lines:
-                    key = "Scheduler" if logs.group_of(line.vm) == SCHEDULER else line.vm
-                    texts.setdefault(key, []).append(line.text)
+                texts = {"Cluster": self._own_log(self.history, *filters), **texts}
             return Logs({key: Log("\n".join(text)) for key, text in texts.items()})
 
         return cast("awaitable.Logs", self._blocking(read))

@@ -20,7 +20,6 @@ from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.history import History
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.store import Record
-from dask_vmprovider.transport.hub_client import HubClient
 
 Moment = datetime | timedelta | str | float | None
 
@@ -178,29 +177,3 @@ def by_vm(
     for line in reader.read([*keys.values()], source, since, until, errors_only) if keys else ():
         texts.setdefault(line.vm, []).append(line.text)
     return {key: texts[vm] for key, vm in keys.items() if vm in texts}
-
-
-def read(
-    hub: HubClient,
-    names: list[str],
-    source: str | None,
-    since: Moment,
-    until: Moment,
-    errors_only: bool,
-) -> list[Line]:
-    """Oldest first."""
-    if source not in (None, "system", "dask"):
-        raise ConfigurationError(f"There is no log {source!r}.", 'Choose "system" or "dask".')
-    filters: protocol.LogFilter = {
-        "names": names,
-        "source": source,
-        "since": moment(since, "since"),
-        "until": moment(until, "until"),
-        "errors_only": errors_only,
-    }
-    lines = [
-        Line(at, vm, origin, error, printable(text))
-        for vm, entries in hub.call(protocol.LOGS, filters, timeout=60).items()
-        for at, origin, error, text in entries
-    ]
-    return sorted(lines, key=lambda line: line.time)

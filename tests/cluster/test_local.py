@@ -25,7 +25,7 @@ def test_a_detached_rehearsal_pauses_resumes_and_runs_a_script(launch, tmp_path,
     assert cluster.submit_script(script, shutdown=True, keep_output=2).wait() == 0
     assert capsys.readouterr().out == "7\n"
     until(lambda: cluster.status.name == "closed")
-    assert "its job has finished" in repr(cluster)
+    assert "its script has finished" in repr(cluster)
     until(lambda: LocalVMCluster.reap(dry_run=True) == [])
 
 

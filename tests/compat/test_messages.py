@@ -29,7 +29,8 @@ def test_a_board_is_read_and_written_back_unchanged(cloud):
     written = {key: wire.encode_entry(content) for key, content, _ in wire.entries(state)}
     written = json.loads(json.dumps(written | wire.history_entries(state, 0)))
     for entry in (entry for key, entry in written.items() if key.startswith("claim/")):
-        assert not (entry["vm"] and entry["vm"].pop("remedy"))  # which that release passes over
+        for key in ("remedy", "stopped"):  # which that release passes over
+            assert not (entry["vm"] and entry["vm"].pop(key))
     assert written.pop("errors")[0] == board.pop("errors")[0]
     assert written == board
 

@@ -63,7 +63,7 @@ def test_files_reach_every_vm_and_a_change_is_warned_of_once_and_synced(project,
         assert client.run_on_scheduler(read) == client.submit(read).result() == first
 
         write(project, {"rates.csv": "22", "data/deep/new.csv": ""})
-        with pytest.warns(VMProviderWarning, match=r"rates\.csv.*sync\(\)") as warned:
+        with pytest.warns(VMProviderWarning, match=r"rates\.csv.*sync\(\)") as warned:  # noqa: PT031
             for number in range(2):
                 client.submit(abs, number).result()
                 until(lambda: warned.list)

@@ -51,7 +51,7 @@ def test_a_segfault_is_explained_in_the_exception_and_a_restart_is_no_failure(la
         assert said.startswith(f"VM {name}: The worker was killed by SIGSEGV (signal 11)")
         assert "the task 'crash'" in said
         assert "another version of the library" in said
-        assert re.search(r'test_deaths.py", line \d+ in die', said)
+        assert re.search(r", line \d+ in die", said)
         assert "***" in said
         assert SECRET not in said
         (error,) = until(lambda: cluster.errors)

@@ -105,11 +105,12 @@ def test_a_closed_cluster_says_so_by_every_route_and_keeps_its_logs(launch, loca
     assert "none of its logs" in vm("logs", "night-run", status=3).stderr
 
 
-def test_a_failed_start_leaves_its_reason_and_its_logs(launch, local):
+def test_a_failed_start_leaves_its_reason_and_its_logs(launch, start_cloud):
+    cloud = start_cloud("ec2")
     with pytest.raises(BootstrapError):
-        launch("local", name="broken", extra_bootstrap=["echo no such $((6 * 7)); false"])
-    assert ending_of("broken").reason.startswith("its start failed: ")
-    assert "no such 42" in [line.text for line in local.logs("broken")]
+        launch(cloud, name="broken", extra_bootstrap=["echo no such $((6 * 7)); false"])
+    assert ending_of("broken", "ec2").reason.startswith("its start failed: ")
+    assert "no such 42" in [line.text for line in Manager("ec2").logs("broken")]
 
 
 @pytest.mark.slow

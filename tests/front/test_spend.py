@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+import click
 import pytest
 
 from dask_vmprovider import Manager, store
@@ -73,7 +74,7 @@ def test_spend_is_split_by_local_day_and_gathered_by_name(vm):
     assert manager.spend(since="1 day").total.cost == 0
 
     assert {day: each["cost"] for day, each in vm.json("cost")["by_day"].items()} == by_day
-    rows = [line.split() for line in vm("cost").stdout.splitlines()]
+    rows = [line.split() for line in click.unstyle(vm("cost").stdout).splitlines()]
     assert ["2025-03-30", "1", "23.00", "$11.50"] in rows
     assert ["(no", "name)", "2", "1.00", "$2.00"] in rows
     assert rows[-1] == ["In", "all:", "$22.50"]
