@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, ParamSpec, TypeVar
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
-from distributed import Client, Future
-from distributed.core import Status
+from distributed import Future
 
 from dask_vmprovider import clouds
 from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.cluster.pool import Pool
 from dask_vmprovider.controller.demand import DEFAULT_MAXIMUM
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.options import parse, values
+from dask_vmprovider.model import SCHEDULER, WORKER
+from dask_vmprovider.options import one_vm, parse, values
+from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.options.declare import checked
 
 P = ParamSpec("P")
 T = TypeVar("T")
+# Dask holds these libraries to one thread, since it expects a task on each core.
+_ALL_CORES = {
+    f"distributed.nanny.pre-spawn-environ.{library}_NUM_THREADS": None
+    for library in ("OMP", "MKL", "OPENBLAS")
+}
 
 
 def function(
@@ -32,6 +38,7 @@ def function(
     max_workers: int = DEFAULT_MAXIMUM,
     calls_per_worker: int = 1,
     keep_warm: float | str = "5 minutes",
+    retries: int = 0,
     **options: Any,
 ) -> Callable[[Callable[P, T]], RemoteFunction[P, T]]:
     """Make a function run on VMs, which start at its first call and go when it is not used.
@@ -52,8 +59,11 @@ def function(
         How many calls a worker runs at once.
     keep_warm
         How long the VMs stay after the last result has been let go of.
+    retries
+        How many times more a call that raises is tried.
     **options
-        The cluster's options. A bad one is refused now, and not at the first call.
+        The cluster's options. A bad one is refused now, and not at the first call. Functions with
+        the same options share a cluster.
 
     Returns
     -------
@@ -71,17 +81,42 @@ def function(
     warm = checked("keep_warm", parse.duration, keep_warm)
     most = checked("max_workers", parse.integer(1, values.MOST_VMS), max_workers)
     threads = checked("calls_per_worker", values.threads, calls_per_worker)
+    tries = checked("retries", parse.integer(0, 100), retries)
     sizes = {"worker_cpu": cpu, "worker_memory": memory, "worker_gpu": gpu}
-    settings = {"n_workers": 1, **{k: v for k, v in sizes.items() if v is not None}, **options}
+    settings = {**{k: v for k, v in sizes.items() if v is not None}, **options}
     settings["worker_options"] = {"nthreads": threads, **(options.get("worker_options") or {})}
     if "asynchronous" in options:
         raise ConfigurationError("A function's cluster is never asynchronous.", "Use submit().")
     # Refuses bad options now, and not at the first call.
-    idle = cluster_class.options_class.load(settings).limits["idle"]
+    parsed = cluster_class.options_class.load(settings)
+    idle = parsed.limits["idle"]
     if idle and idle < warm and "idle_timeout" not in options:
         settings["idle_timeout"] = warm + 60
-    start = functools.partial(cluster_class, **settings)
-    return lambda local: RemoteFunction(local, start, most, warm)
+    if parsed.worker_options["nthreads"] == parsed.processes == 1:
+        settings["dask_config"] = {**_ALL_CORES, **parsed.dask_config}
+    if _fits_on_scheduler(parsed, options):
+        stated = {
+            name: getattr(parsed, name) for name in parsed.declarations() if parsed.is_stated(name)
+        }
+        settings |= one_vm.scheduler_like_workers(type(parsed), stated)
+        settings |= {"n_workers": 0, "worker_on_scheduler": True}
+        most -= 1
+    else:
+        settings.setdefault("n_workers", 1)
+    pool = Pool.shared(cluster_class, settings, most, warm)
+    return lambda local: RemoteFunction(local, pool, tries)
+
+
+def _fits_on_scheduler(parsed: Options, given: Mapping[str, Any]) -> bool:
+    """Whether the scheduler's VM can be just like a worker's, and nothing else was asked of it."""
+    stated = dict.fromkeys(filter(parsed.is_stated, parsed.declarations()))
+    if given.keys() & {"n_workers", "worker_on_scheduler"}:
+        return False
+    if one_vm.sizes_scheduler(type(parsed), stated) or parsed.processes > 1:
+        return False
+    like = one_vm.scheduler_like_workers(type(parsed), {n: getattr(parsed, n) for n in stated})
+    both = parsed.overridden(type(parsed).parsed(like))
+    return both.shape(SCHEDULER) == both.shape(WORKER) and both.shape(WORKER).gpus <= 1
 
 
 class RemoteFunction(Generic[P, T]):
@@ -91,22 +126,18 @@ class RemoteFunction(Generic[P, T]):
     ----------
     local
         The function itself, to run here.
-    cluster
-        The cluster that runs the calls, or None while there is none.
     """
 
-    def __init__(
-        self, local: Callable[P, T], start: Callable[[], VMCluster], most: int, keep_warm: float
-    ) -> None:
+    def __init__(self, local: Callable[P, T], pool: Pool, retries: int) -> None:
         functools.update_wrapper(self, local)
         self.local = local
-        self.cluster: VMCluster | None = None
-        self._client: Client | None = None
-        self._start = start
-        self._most = most
-        self._keep_warm = keep_warm
-        self._last_used = 0.0
-        self._lock = threading.RLock()
+        self._pool = pool
+        self._retries = retries
+
+    @property
+    def cluster(self) -> VMCluster | None:
+        """The cluster that runs the calls, or None while there is none."""
+        return self._pool.cluster if self in self._pool.users else None
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run the function on a VM, and wait for it.
@@ -142,12 +173,19 @@ class RemoteFunction(Generic[P, T]):
         """
         # Bound here, so that the function's keywords cannot be taken for submit()'s own.
         call = functools.update_wrapper(functools.partial(self.local, **kwargs), self.local)
-        with self._lock:
-            future: Future[T] = self._connected().submit(call, *args, pure=False)
-            self._last_used = time.monotonic()
+        with self._pool.client(self) as client:
+            future: Future[T] = client.submit(call, *args, pure=False, retries=self._retries)
         return future
 
-    def map(self, *iterables: Iterable[Any], **kwargs: Any) -> Iterator[T]:
+    @overload
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: Literal[False] = False, **kwargs: Any
+    ) -> Iterator[T]: ...
+    @overload
+    def map(
+        self, *iterables: Iterable[Any], return_exceptions: bool, **kwargs: Any
+    ) -> Iterator[T | Exception]: ...
+    def map(self, *iterables: Iterable[Any], **kwargs: Any) -> Iterator[T | Exception]:
         """Start a call for each item now.
 
         Parameters
@@ -155,63 +193,48 @@ class RemoteFunction(Generic[P, T]):
         *iterables
             One for each positional argument. The shortest decides the number of calls.
         **kwargs
-            Keyword arguments for every call.
+            Keyword arguments for every call. With ``return_exceptions=True``, the exception of a
+            call that fails takes the place of its result, unless the function itself has a
+            parameter of that name.
 
         Returns
         -------
         iterator
             The results, in order.
         """
+        returns = False
+        if "return_exceptions" in kwargs and not _has_parameter(self.local, "return_exceptions"):
+            returns = checked("return_exceptions", parse.boolean, kwargs.pop("return_exceptions"))
         futures = [self.submit(*items, **kwargs) for items in zip(*iterables, strict=False)]
         futures.reverse()
-        return (self._result(futures.pop()) for _ in range(len(futures)))
+        return (self._result(futures.pop(), returns) for _ in range(len(futures)))
 
     def close(self) -> None:
-        """Delete the VMs now. The next call starts new ones."""
-        with self._lock:
-            client, cluster, self._client, self.cluster = self._client, self.cluster, None, None
-            try:
-                if client:
-                    client.close()
-            finally:
-                if cluster:
-                    cluster.close()
+        """Delete the VMs now, unless another function has used them. The next call starts anew."""
+        self._pool.leave(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # On a VM, a call from one such function to another is a plain call.
         return functools.partial, (self.local,)
 
-    def _connected(self) -> Client:
-        if self.cluster and self.cluster.status is not Status.running:
-            self.close()
-        if self._client is None:
-            self.cluster = self._start()
-            self.cluster.adapt(
-                maximum=self._most, interval=1, wait_count=max(1, round(self._keep_warm))
-            )
-            self._client = Client(self.cluster, set_as_default=False)
-            self._last_used = time.monotonic()
-            threading.Thread(target=self._cool_down, args=(self._client,), daemon=True).start()
-        return self._client
-
-    def _result(self, future: Future[T]) -> T:
+    def _result(self, future: Future[T], returns_exception: bool = False) -> T:
         """Unlike ``future.result()``, this says why when no worker will ever come."""
-        cluster = self.cluster
+        cluster = self._pool.cluster
         try:
             while not future.done():
                 with contextlib.suppress(TimeoutError):
                     future.exception(timeout=5)
                 if cluster and not future.done():
                     cluster.wait_for_workers(1)
+            if returns_exception and future.status == "error":
+                return cast(T, future.exception())
             return future.result()
         finally:
             future.release()  # a traceback would hold on to it
 
-    def _cool_down(self, client: Client) -> None:
-        while self._client is client:
-            time.sleep(min(1, self._keep_warm / 4))
-            with self._lock:
-                if client.futures:
-                    self._last_used = time.monotonic()
-                if self._client is client and time.monotonic() - self._last_used > self._keep_warm:
-                    self.close()
+
+def _has_parameter(local: Callable[..., Any], name: str) -> bool:
+    try:
+        return name in inspect.signature(local).parameters
+    except ValueError:  # a built-in function
+        return False

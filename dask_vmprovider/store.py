@@ -77,6 +77,10 @@ class Record:
     limits: dict[str, float | None] = field(default_factory=dict)
     ends_with_script: bool = False
     """Both tell what may have ended it, if nobody saw that."""
+    results: str | None = None
+    """The folder or URL of its batch, if it runs one."""
+    warm: dict[str, Any] = field(default_factory=dict, repr=False)
+    """If it is kept for later runs, what it was given: see ``manage.warm``."""
     swept: bool = False
     """Whether nothing of it is left in the cloud."""
     past: dict[str, Any] = field(default_factory=dict, repr=False)
@@ -99,6 +103,7 @@ class Record:
     def mark_gone(self, swept: bool = True) -> None:
         """Note that the cluster has been torn down."""
         self.swept, self.boot_keys, self.dask_keys = swept, None, None
+        self.warm = {}
 
     def dumps(self) -> str:
         return json.dumps(codec.encode(self))

@@ -175,8 +175,8 @@ def test_coileds_flags_set_our_options():
     ("line", "words"),
     [
         ("run --cloud aws --vm-type m6i.large job.py", "--instance-type"),
-        ("run --cloud aws --gpu job.py", "--worker-gpu"),
-        ("run --cloud aws --ntasks=4 job.py", "no batch jobs"),
+        ("up --cloud aws --gpu", "--worker-gpu"),
+        ("run --cloud aws --ntasks=4 job.py", "batch --range"),
         ("up --cloud aws --env TOKEN", "KEY=VALUE"),
         ("up --cloud gcp -o worker_disk_size=100", "filesystem_size"),
     ],

@@ -100,16 +100,19 @@ class Node:
 
     def spawn_job(self, job: Mapping[str, Any]) -> DaskProcess:
         manifest = self._link.manifest
-        files = {**manifest.get("working_files", {}), **job["working_files"]}
+        files = {**manifest.get("working_files", {}), **job.get("working_files", {})}
+        for name, digest in job["files"].items():
+            files[name] = {"sha256": digest, "executable": False, "batch": ""}
         try:
-            WorkingFolder(Path(job["folder"], "work"), self._link.blob).update(
-                {name: file for name, file in files.items() if name not in job["files"]}
-            )
+            folder = WorkingFolder(Path(job["work"]), self._link.blob)
+            folder.forget_edited()
+            folder.update(files)
         except Failure as failure:
             raise OSError(
                 errno.ENOSPC if failure.kind == "disk" else errno.EIO, failure.cause
             ) from None
-        return self._spawn(manifest, "job", {**job, "scheduler": manifest["scheduler_address"]})
+        spec = {**job, "sent": list(files), "scheduler": manifest["scheduler_address"]}
+        return self._spawn(manifest, "job", spec)
 
     def await_controller(self, seconds: float) -> None:
         """Give a detached cluster's controller the time to delete the VMs."""

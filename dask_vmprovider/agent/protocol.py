@@ -9,6 +9,7 @@ arrives after a later one is refused, and a pause holds off the limits only unti
 
 from __future__ import annotations
 
+import re
 from typing import Any, TypedDict
 
 VERSION = 2
@@ -23,12 +24,26 @@ SCHEDULER = "/scheduler"
 END = "/end"
 START_JOB = "/jobs/start"
 READ_JOB = "/jobs/read"
+STOP_JOB = "/jobs/stop"
 LOGS = "/logs"
 PIPE = "/pipe/"
 # For the VMs, which also read MANIFEST.
 REPORT = "/report"
 AGENT = "/agent"
 BLOBS = "/blobs/"
+ROOM = "/room"
+# A job's result files, as JOB/DELIVERY/HASH. VMs put them, and the client gets them.
+HELD = "/held/"
+
+# Under a batch's results.
+BATCH_SUMMARY = "batch.json"
+BATCH_LOG = "batch.log"
+TASK_STATUS = "status.json"
+
+
+def column_variable(column: str) -> str:
+    """The environment variable in which a task finds a column of its row."""
+    return "DASK_VM_INPUT_" + re.sub(r"\W", "_", column.upper())
 
 
 class BootSettings(TypedDict):
@@ -264,19 +279,35 @@ class SchedulerRequest(TypedDict):
     arguments: dict[str, Any]
 
 
-class JobRequest(TypedDict):
+class _FirstJobRequest(TypedDict):
     id: str
     script: str
+    """Empty if ``arguments`` are a whole command, since version 2."""
     arguments: list[str]
     files: dict[str, str]
-    working_files: dict[str, WorkingFile]
-    """More files, in place of all of ``files`` but the script. Since version 2."""
     output: str | None
     ends_cluster: bool
     keep_output: float
 
 
-class JobRead(TypedDict):
+class JobRequest(_FirstJobRequest, total=False):
+    """These keys are since version 2."""
+
+    working_files: dict[str, WorkingFile]
+    """More files, in place of all of ``files`` but the script."""
+    pull: list[str]
+    results: str | None
+    """Where the VM stores the files of ``pull``. With None the client fetches them."""
+    keeps_folder: bool
+    """Whether it works in the folder that the last such job left."""
+    in_image_folder: bool
+    driver: str
+    """The module of the runner that runs in place of a command: batch or notebook."""
+    settings: Any
+    """The driver's."""
+
+
+class _FirstJobRead(TypedDict):
     id: str | None
     """None for the latest."""
     stdout: int
@@ -284,12 +315,90 @@ class JobRead(TypedDict):
     """Both are offsets."""
 
 
+class JobRead(_FirstJobRead, total=False):
+    """These keys are since version 2."""
+
+    results: int
+    """An offset in its deliveries, which are lines of JSON."""
+    fetched: list[str]
+    """The deliveries whose files the hub need not hold any more."""
+
+
 class JobOutput(TypedDict):
     id: str
     stdout: str
     stderr: str
-    """Both are in base64."""
     status: int | None
+    results: str
+    """In base64, like the two streams. This and what follows are since version 2."""
+    driver: str | None
+    progress: dict[str, Any]
+
+
+class ResultFile(TypedDict, total=False):
+    path: str
+    data: str
+    """In base64, for a small file."""
+    sha256: str
+    """For one that the hub holds."""
+
+
+class Delivery(TypedDict, total=False):
+    """Result files, to be saved in order."""
+
+    id: str
+    files: list[ResultFile]
+    replaces: str
+    """A folder to remove first."""
+
+
+class TaskStatus(TypedDict):
+    """``status.json``, which users keep. It has no error if the task succeeded."""
+
+    input: Any
+    exit_status: int | None
+    error: str | None
+    attempts: int
+    seconds: float | None
+    vm: str | None
+    last_lines: list[str]
+
+
+class BatchProgress(TypedDict):
+    """``batch.json``, which users keep."""
+
+    format: int
+    command: list[str]
+    total: int
+    succeeded: int
+    skipped: int
+    """How many of the successes are from earlier runs."""
+    failed: int
+    retried: int
+    running: int
+    seconds_left: float | None
+    is_over: bool
+    stopped: str | None
+    """Why it ended before every task had run."""
+    failures: list[dict[str, Any]]
+
+
+class BatchSettings(TypedDict):
+    command: list[list[Any]]
+    """Each word's parts: text, or a list of the column that goes there ("" for the input)."""
+    inputs: str
+    """The hash of a file with a line of JSON for each task: name, input, whether it ran before."""
+    pull: list[str]
+    results: str | None
+    retries: int
+    timeout: float | None
+    processes: int
+    variables: list[str]
+    """The names in ``env_vars``."""
+    in_image_folder: bool
+    patience: float
+    """Seconds with no worker after which it gives up."""
+    progress: BatchProgress
 
 
 class LogFilter(TypedDict, total=False):

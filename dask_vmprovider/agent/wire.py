@@ -13,7 +13,7 @@ import ssl
 import tempfile
 import threading
 from pathlib import Path
-from typing import Any, BinaryIO, Callable, Iterator
+from typing import Any, BinaryIO, Callable, ContextManager, Iterator
 
 from . import protocol
 
@@ -63,8 +63,11 @@ class HubConnection:
             reply.read()
 
     def download(self, digest: str, folder: Path) -> None:
-        with self._exchange("GET", protocol.BLOBS + digest, None, {}, 300) as reply:
+        with self.get(protocol.BLOBS + digest) as reply:
             save_blob(reply.read, reply.length or 0, digest, folder)
+
+    def get(self, path: str) -> ContextManager[http.client.HTTPResponse]:
+        return self._exchange("GET", path, None, {}, 300)
 
     def open_pipe(self, service: str) -> ssl.SSLSocket:
         """A connection that carries the bytes of one of the scheduler VM's closed ports."""
@@ -144,7 +147,7 @@ def _has_closed(idle: socket.socket) -> bool:
 
 def save_blob(read: Callable[[int], bytes], size: int, digest: str, folder: Path) -> None:
     """Stream ``size`` bytes to ``folder/digest``, which appears only if the hash is right."""
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     handle, part = tempfile.mkstemp(dir=folder)
     try:
         seen = hashlib.sha256()

@@ -28,6 +28,16 @@ class WorkingFolder:
         with contextlib.suppress(OSError, ValueError):
             self.files = json.loads(self._record.read_text(encoding="utf-8"))
 
+    def forget_edited(self) -> None:
+        """Have the next update restore the files that were changed or removed here."""
+
+        def is_intact(path: Path) -> bool:
+            return path.is_file() and path.stat().st_mtime_ns <= self._record.stat().st_mtime_ns
+
+        self.files = {
+            name: each for name, each in self.files.items() if is_intact(self.path / name)
+        }
+
     def update(self, files: Mapping[str, WorkingFile]) -> list[str]:
         """Return the names of the files that were added, changed or removed."""
         if files == self.files:

@@ -16,6 +16,8 @@ from dask_vmprovider.errors import ConfigurationError
 _HOMES = {
     "lifecycle": ("up", "scale", "pause", "resume", "down", "reap"),
     "scripts": ("run", "wait"),
+    "batch": ("batch",),
+    "notebook": ("notebook",),
     "info": ("ls", "status", "cost", "plan", "report"),
     "logs": ("logs",),
     "access": ("dashboard", "ssh", "export"),

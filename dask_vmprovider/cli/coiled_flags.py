@@ -5,6 +5,7 @@ One that means the same as an option of ours sets it. Any other says what to wri
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import click
@@ -16,29 +17,31 @@ _ENTRIES = {"env": "env_vars", "tag": "tags"}
 ACCEPTED = (*_SAME, *_ENTRIES)
 
 _NONE = "There is nothing like it here."
-_BATCH = "There are no batch jobs. Have the script submit its tasks with Client().map()."
 _ADVICE = {
     "vm-type": "Use --instance-type on EC2, or --machine-type on Compute Engine, for every VM.",
     "scheduler-vm-type": "Use --scheduler-vm-types.",
-    "cpu": "Use --worker-cpu. A script runs on the scheduler's VM: -o scheduler_cpu=N.",
-    "memory": "Use --worker-memory. A script runs on the scheduler's VM: -o scheduler_memory=SIZE.",
-    "gpu": "Use --worker-gpu 1. A script runs on the scheduler's VM: -o scheduler_gpu=1.",
+    "cpu": "Use --worker-cpu.",
+    "memory": "Use --worker-memory.",
+    "gpu": "Use --worker-gpu 1.",
     "software": "Leave it out to get this computer's packages, or use --pip or --conda.",
-    "keepalive": "Use --idle-timeout on `up`. The cluster of `run` ends with its script.",
+    "keepalive": "Use --name with --keep-warm on `run`, or --idle-timeout on `up`.",
     "job-timeout": "Use --max-lifetime, which counts the boot too.",
     "max-workers": "Use a range, such as --n-workers 0:20.",
-    "secret-env": "Use --env. Every variable travels over mutual TLS only.",
+    "secret-env": "Use --secret NAME or --env. Every variable travels over mutual TLS only.",
     "host-setup-script": "Use -o extra_bootstrap=LINE.",
     "allow-ssh-from": "Use -o extra_ports=22 with -o allow_ingress_from=RANGE.",
     "allow-cross-zone": "Use -o multizone=true.",
     "port": "Use -o extra_ports=PORT. `dask-vm dashboard` needs no open port.",
     "interactive": f"{_NONE} `dask-vm ssh` opens a shell on a VM.",
-    "sync": f"{_NONE} --file sends files to the VMs.",
+    "sync": f"{_NONE} --file sends files to the VMs, and --pull brings files back.",
     "mount-bucket": f"{_NONE} Read buckets by URL, with --forward-credentials.",
     **dict.fromkeys(("env-file", "secret-env-file"), "Use --env KEY=VALUE for each variable."),
     **dict.fromkeys(("forward-aws-credentials", "forward-gcp-adc"), "Use --forward-credentials."),
     **dict.fromkeys(("workspace", "account"), "Clusters run in your own cloud account."),
-    **dict.fromkeys(("ntasks", "array", "map-over-values", "map-over-file", "max-retries"), _BATCH),
+    **dict.fromkeys(("ntasks", "array"), "Use `dask-vm batch --range 0-99`."),
+    "map-over-values": "Use `dask-vm batch --values A,B`.",
+    "map-over-file": "Use `dask-vm batch --inputs FILE`.",
+    "max-retries": "Use `dask-vm batch --retries N`.",
 }
 
 
@@ -58,7 +61,7 @@ def take_entries(options: dict[str, Any]) -> list[str]:
     return pairs
 
 
-def refused() -> list[click.Option]:
+def refused(own: Collection[str]) -> list[click.Option]:
     return [
         # With or without a value, so that the advice comes first either way.
         click.Option(
@@ -71,6 +74,7 @@ def refused() -> list[click.Option]:
             callback=_refuse,
         )
         for word in _ADVICE
+        if word.replace("-", "_") not in own
     ]
 
 

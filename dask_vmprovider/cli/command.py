@@ -62,9 +62,9 @@ class Command(click.Command):
         self._runs_script = runs_script
         self._flagged: tuple[str, ...] = flags.WHERE + flags.WHAT if creates else flags.WHERE
         self._flagged += ("progress",) if shows_progress else ()
-        own = {param.name for param in self.params}
+        own = {str(param.name) for param in self.params}
         self._flagged = tuple(name for name in self._flagged if name not in own)
-        self.params += [flags.cloud_flag(), *flags.generated(self._flagged)]
+        self.params += [flags.cloud_flag(), *flags.generated(self._flagged, own)]
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

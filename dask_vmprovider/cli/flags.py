@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import click
@@ -14,7 +14,8 @@ from dask_vmprovider.cli import coiled_flags
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import slug
 from dask_vmprovider.options import parse, yaml_files
-from dask_vmprovider.options.declare import Declaration, Declared
+from dask_vmprovider.options.declare import Declaration
+from dask_vmprovider.options.one_vm import target_of
 from dask_vmprovider.options.sources import NAMESPACE
 
 WHERE = tuple(name for cloud in clouds.CLOUDS for name in cloud.account_flags)
@@ -40,7 +41,8 @@ def cloud_flag() -> click.Option:
     )
 
 
-def generated(names: Iterable[str]) -> list[click.Option]:
+def generated(names: Iterable[str], own: Collection[str] = ()) -> list[click.Option]:
+    """``own`` are the names of the flags that the command has already."""
     rest = click.Option(
         ["-o", "--option", "pairs"],
         metavar="KEY=VALUE",
@@ -49,7 +51,7 @@ def generated(names: Iterable[str]) -> list[click.Option]:
     )
     flags = [coiled_flags.accepted(n) if n in coiled_flags.ACCEPTED else _flag(n) for n in names]
     creates = any(flag.name == "n_workers" for flag in flags)
-    return [*flags, rest, *(coiled_flags.refused() if creates else ())]
+    return [*flags, rest, *(coiled_flags.refused(own) if creates else ())]
 
 
 def options_from(flagged: Mapping[str, Any], pairs: Iterable[str], creates: bool) -> dict[str, Any]:
@@ -106,20 +108,16 @@ def choose_cloud(asked: str | None, names: Iterable[str]) -> str:
 def _finds_clusters(name: str) -> bool:
     """Whether on some cloud the option says where to look, or with which credentials."""
     return any(
-        _target(known, name) in known.having("locates") + known.having("credentials")
+        target_of(known, name) in known.having("locates") + known.having("credentials")
         for known in (cloud.options_class for cloud in clouds.CLOUDS)
     )
-
-
-def _target(known: type[Declared], name: str) -> str:
-    return known.aliases[name].target if name in known.aliases else name
 
 
 def _flag(name: str) -> click.Option:
     declared: dict[str, Declaration] = {}
     for cloud in clouds.CLOUDS:
         known = cloud.options_class
-        target = _target(known, name)
+        target = target_of(known, name)
         if target in known.declarations():
             declared[cloud.name] = known.declarations()[target]
     first = next(iter(declared.values()))

@@ -9,8 +9,9 @@ from pathlib import Path
 import click
 
 from dask_vmprovider._support import codec
-from dask_vmprovider.cli import output
+from dask_vmprovider.cli import batch, job_flags, output
 from dask_vmprovider.cli.command import Invocation, command, json_flag, naming_flag
+from dask_vmprovider.errors import ClusterEndedError, ClusterNotFoundError
 from dask_vmprovider.manage.views import Details, Spend, Subtotal, Usage, WorkerGroup
 from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.ui.progress.board import clock
@@ -37,17 +38,35 @@ def ls(call: Invocation, ended: bool, owner: str | None, as_json: bool) -> None:
 @command()
 @click.argument("cluster")
 @click.option("--history", is_flag=True, help="Every change of state, of an ended cluster too.")
+@job_flags.batch_results
 @json_flag
-def status(call: Invocation, cluster: str, history: bool, as_json: bool) -> None:
-    """Show a cluster's nodes, load and cost."""
+def status(
+    call: Invocation, cluster: str, history: bool, results: str | None, as_json: bool
+) -> None:
+    """Show a cluster's nodes, load and cost, and how its batch stands."""
+    if history and results:
+        raise click.UsageError("Give either --history or --results.")
     if history:
         changes = call.manager.history(cluster)
         rows = [(_when(c.time), c.vm or "cluster", c.state, c.reason) for c in changes]
         heads = ("TIME", "WHO", "STATE", "REASON")
         return output.as_json(changes) if as_json else output.table(heads, rows)
-    details = call.manager.details(cluster)
+    found = None
+    if results or call.manager.has_batch(cluster):
+        with naming_flag("`results`", "--results"):
+            found = call.manager.batch_status(cluster, results=results)
+        if not as_json:
+            batch.show(found)
+    try:
+        details = call.manager.details(cluster)
+    except (ClusterEndedError, ClusterNotFoundError):
+        if found is None:
+            raise
+        return output.as_json({"batch": found}) if as_json else None
     if as_json:
-        return output.as_json(details)
+        return output.as_json(codec.encode(details) | ({"batch": found} if found else {}))
+    if found:
+        output.show()
     output.table((), _facts(details))
     output.show()
     return output.table(

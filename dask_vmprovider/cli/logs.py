@@ -12,10 +12,12 @@ from typing import Any, TextIO, cast
 import click
 
 from dask_vmprovider.agent.journal import printable
-from dask_vmprovider.cli import output
+from dask_vmprovider.cli import job_flags, output
 from dask_vmprovider.cli.command import Invocation, command, naming_flag
 from dask_vmprovider.errors import ClusterEndedError
 from dask_vmprovider.manage.views import LogLine
+
+_BATCH_PAUSE = 5
 
 
 @command()
@@ -33,6 +35,7 @@ from dask_vmprovider.manage.views import LogLine
 @click.option("--until", metavar="TIME", help="The same.")
 @click.option("--errors-only", is_flag=True, help="Only errors and tracebacks.")
 @click.option("--output", "url", metavar="URL", help="The script's, for once the cluster is gone.")
+@job_flags.batch_results
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each line.")
 def logs(
     call: Invocation,
@@ -40,18 +43,24 @@ def logs(
     follow: bool,
     source: str | None,
     url: str | None,
+    results: str | None,
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Print the VMs' logs, or a script's output.
+    """Print the VMs' logs, a script's output or a batch's log.
 
     Of a cluster that has ended, it prints the last lines, which this computer has kept.
     """
     of_vms = as_json or any(filters.values()) or source not in (None, "script")
-    if of_vms and (url or source == "script"):
+    if of_vms and (url or results or source == "script"):
         raise click.UsageError("A script's output takes no filter, and no --json.")
     if follow and filters["until"]:
         raise click.UsageError("Give either --follow or --until.")
+    if url and results:
+        raise click.UsageError("--output is for a script, and --results for a batch. Give one.")
+    if results or (not (url or of_vms) and call.manager.has_batch(cluster)):
+        with naming_flag("`results`", "--results"):
+            return _print_batch_log(call, cluster, results, follow)
     if not (url or source == "script"):
         if of_vms or not _has_script(call, cluster):
             filters["source"] = None if source == "vms" else source
@@ -61,6 +70,18 @@ def logs(
     with naming_flag("`output`", "--output"):
         call.manager.script_output(cluster, follow=follow, output=url, out=out, err=err)
     return None
+
+
+def _print_batch_log(call: Invocation, cluster: str, results: str | None, follow: bool) -> None:
+    shown = 0
+    while True:
+        is_last = not follow or call.manager.batch_status(cluster, results=results).is_over
+        text = call.manager.batch_log(cluster, results=results)
+        _Printable(sys.stdout).write(text[shown:])
+        shown = max(shown, len(text))
+        if is_last:
+            return
+        time.sleep(_BATCH_PAUSE)
 
 
 def _has_script(call: Invocation, cluster: str) -> bool:

@@ -34,6 +34,7 @@ from dask_vmprovider.session import (
     logs,
     notices,
     pausing,
+    programs,
     reaper,
     recorded_options,
     start,
@@ -267,10 +268,14 @@ class VMCluster(ScalingCluster):
         """
         keep = checked("keep_output", parse.duration, keep_output)
         words, inputs = parse.many(lambda each: each, commas=False)(args), list(files)
-        job = self._blocking(
-            lambda: jobs.submit(self._session, script, words, inputs, output, shutdown, keep)
-        )
-        return cast("awaitable.Job", job)
+
+        def submit() -> jobs.Job:
+            program = programs.of_script(script, words, inputs, self.options)
+            return jobs.submit(
+                self._session, program, output=output, ends_cluster=shutdown, keep_output=keep
+            )
+
+        return cast("awaitable.Job", self._blocking(submit))
 
     @property
     def cost(self) -> Cost:

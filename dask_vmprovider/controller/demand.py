@@ -48,18 +48,24 @@ def vms_worth(
     threads: int,
     resources: Mapping[str, float],
     target_duration: float,
+    other_threads: int = 0,
 ) -> int:
-    """For a group's share of the demand. ``threads`` and ``resources`` are one VM's."""
-    for_work = 0.0
+    """For a group's share of the demand. ``threads`` and ``resources`` are one VM's.
+
+    ``other_threads`` are those of a worker on the scheduler's VM, which is there anyway.
+    """
+    for_work, is_unserved = 0.0, False
     for kind in kinds:
         fits = [resources[name] // need for name, need in kind["resources"].items() if need]
         slots = max(1, min([threads, *fits]))
-        for_work += min(kind["tasks"], kind["seconds"] / target_duration) / slots
+        helpers = 0 if kind["resources"] else other_threads
+        for_work += max(0, min(kind["tasks"], kind["seconds"] / target_duration) - helpers) / slots
+        is_unserved |= not helpers
     limit = max((load.memory_limit for load in loads), default=0)
     held = sum(load.bytes for load in loads)
     for_memory = held / (_MEMORY_TARGET * limit) if limit else 0
     busy = sum(load.running > 0 for load in loads)
-    needed = bool(kinds) or any(load.results for load in loads)
+    needed = is_unserved or any(load.results for load in loads)
     return max(math.ceil(for_work), math.ceil(for_memory), busy, int(needed))
 
 

@@ -11,7 +11,7 @@ from dask_vmprovider.controller.claims import Claim
 from dask_vmprovider.controller.state import ClusterState, GroupState, Log
 from dask_vmprovider.controller.term import Term
 from dask_vmprovider.errors import BudgetError, VMProviderError
-from dask_vmprovider.model import Stage
+from dask_vmprovider.model import SCHEDULER, Stage
 from dask_vmprovider.options.cluster import Options
 
 _DRAIN_RETRY = 60.0
@@ -146,6 +146,8 @@ class Reconciler:
         state, dampers = self._state, self._term.dampers
         groups = [group for group in state.worker_groups if group.policy]
         shares = demand.assign(self._seen.demand, {g.name: g.spec.group.resources for g in groups})
+        owners = state.groups[SCHEDULER].claims if SCHEDULER in state.groups else ()
+        spare = sum(state.loads[each].threads for each in owners if each in state.loads)
         for group in groups:
             policy, described, boot = group.policy, group.spec.group, state.boot_seconds
             assert policy
@@ -158,7 +160,7 @@ class Reconciler:
             resources = {k: v * described.processes for k, v in described.resources.items()}
             threads = max((load.threads for load in loads), default=0) or group.spec.threads_per_vm
             duration = policy.target_duration or boot
-            wish = demand.vms_worth(shares[group.name], loads, threads, resources, duration)
+            wish = demand.vms_worth(shares[group.name], loads, threads, resources, duration, spare)
             cool_down = policy.cool_down or max(2 * boot, _LEAST_COOL_DOWN)
             group.target = damper.settle(wish, policy, cool_down, self._now)
         for name in dampers.keys() - shares.keys():

@@ -51,7 +51,7 @@ def started(account: Account, adapt: tuple[int, int] | None) -> Iterator[VMClust
         else:
             shut_down(cluster, f"it was shut down after {type(error).__name__}")
         raise
-    shut_down(cluster, "it was shut down")
+    shut_down(cluster, cluster._session.reason_to_close or "it was shut down")
 
 
 def shut_down(cluster: VMCluster, reason: str) -> None:

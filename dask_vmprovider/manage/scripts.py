@@ -1,4 +1,4 @@
-"""Scripts on clusters of their own, and their output: from the cluster, and then from storage."""
+"""A script's output: from the cluster, and then from storage."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import io
 import math
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, TextIO, cast
+from typing import TextIO, cast
 
 from dask_vmprovider.errors import (
     ClusterEndedError,
@@ -20,59 +18,14 @@ from dask_vmprovider.errors import (
     VMProviderError,
     WaitTimeoutError,
 )
-from dask_vmprovider.manage import operations
 from dask_vmprovider.manage.account import Account, remember
-from dask_vmprovider.manage.views import StartedScript
 from dask_vmprovider.model import SCHEDULER
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
-from dask_vmprovider.session import local_code
-from dask_vmprovider.session.core import Session
-from dask_vmprovider.session.jobs import AnyPath, Job, gather_files
+from dask_vmprovider.session.jobs import Job
 
-_GONE = (ClusterNotFoundError, ClusterEndedError, UnreachableError, RecordError)
+GONE = (ClusterNotFoundError, ClusterEndedError, UnreachableError, RecordError)
 _STORAGE_PAUSE = 5
-
-
-def run(
-    account: Account,
-    script: AnyPath,
-    args: Sequence[object],
-    files: Iterable[AnyPath],
-    output: str | None,
-    adapt: tuple[int, int] | None,
-    options: Mapping[str, Any],
-) -> int:
-    account = account.with_options(options)
-    url, inputs = _storage_url(account, output), _inputs(account, script, files)
-    with local_code.of_script(script), operations.started(account, adapt) as cluster:
-        job: Job = cluster.submit_script(script, args, files=inputs, output=url)
-        return job.wait()
-
-
-def start(
-    account: Account,
-    script: AnyPath,
-    args: Sequence[object],
-    files: Iterable[AnyPath],
-    output: str | None,
-    keep_output: float | str,
-    adapt: tuple[int, int] | None,
-    options: Mapping[str, Any],
-) -> StartedScript:
-    account = operations.detached_for("start_script", account.with_options(options))
-    keep = checked("keep_output", parse.duration, keep_output)
-    url, inputs = _storage_url(account, output), _inputs(account, script, files)
-    with local_code.of_script(script), operations.started(account, adapt) as cluster:
-        cluster.submit_script(
-            script, args, files=inputs, output=url, shutdown=True, keep_output=keep
-        )
-        summary = operations.leave_running(account, cluster)
-    try:
-        hourly = None if url else account.deadline().call(_scheduler_price, cluster._session)
-    except VMProviderError as error:  # the script runs, so this must not look like a failure
-        return StartedScript(summary, url, keep, None, error.cause)
-    return StartedScript(summary, url, keep, None if hourly is None else hourly * keep / 3600)
 
 
 def exists(account: Account, name: str) -> bool:
@@ -108,25 +61,25 @@ def copy_output(
                 err.write(texts[1])
             remember(session)
             return job.status
-    except _GONE as error:
+    except GONE as error:
         if url is None:
             error.remedy += " If its script ran with `output`, pass the same here."
             raise
         gone = error
     # Without the cluster's keys, or a route to it, its script may still be running.
     while True:
-        is_alive = isinstance(gone, RecordError | UnreachableError) and _is_alive(account, name)
+        may_run = isinstance(gone, RecordError | UnreachableError) and is_alive(account, name)
         status = _from_storage(url, out, err)
-        if status is not None or (is_alive and not follow):
+        if status is not None or (may_run and not follow):
             return status
-        if not is_alive:
+        if not may_run:
             raise type(gone)(f"{gone.cause} No script's status is at `output`.", gone.remedy)
         if time.monotonic() >= end:
             raise WaitTimeoutError(f"The script still runs after {seconds:g} s.", "Wait again.")
         time.sleep(min(_STORAGE_PAUSE, max(0, end - time.monotonic())))
 
 
-def _is_alive(account: Account, name: str) -> bool:
+def is_alive(account: Account, name: str) -> bool:
     try:
         return any(vm.group == SCHEDULER and vm.alive for vm in account.find(name)[1])
     except (ClusterNotFoundError, ClusterEndedError):
@@ -147,33 +100,6 @@ class _Copy(io.TextIOBase):
         self._stream.write(text)
         self._stream.flush()
         return len(text)
-
-
-def _inputs(account: Account, script: AnyPath, files: Iterable[AnyPath]) -> list[AnyPath]:
-    """Checked now, before anything is billed."""
-    inputs: list[AnyPath] = [files] if isinstance(files, str | Path) else list(files)
-    gather_files(script, inputs, account.options.max_bundle_size)
-    return inputs
-
-
-def _storage_url(account: Account, url: str | None) -> str | None:
-    if url is None:
-        return None
-    url = str(url)
-    if "://" in url and not url.startswith(("file:", "local:", "memory:")):
-        return url
-    if not account.options.runs_here:
-        raise ConfigurationError(
-            "`output` is written by the scheduler's VM, and a path there goes with the VM.",
-            "Give a URL, such as s3://bucket/run or gs://bucket/run.",
-        )
-    return url if "://" in url else str(Path(url).resolve())
-
-
-def _scheduler_price(session: Session) -> float | None:
-    past = session.history().priced(session.provider, session.options)
-    own = [each for each in past.billing if each.group == SCHEDULER]
-    return past.cost(time.time(), own).hourly if own else None
 
 
 def _from_storage(url: str, out: _Copy, err: _Copy) -> int | None:

@@ -181,6 +181,48 @@ class StartedScript:
 
 
 @dataclass(frozen=True)
+class FailedTask:
+    """A task of a batch that has used up its tries."""
+
+    input: str | dict[str, str]
+    folder: str
+    """Where its output is, under the results."""
+    error: str
+    last_lines: tuple[str, ...]
+    """Of its standard error, or else of its standard output."""
+
+
+@dataclass(frozen=True)
+class BatchStatus:
+    """How a batch stands, or how it ended."""
+
+    name: str | None
+    """Its cluster's."""
+    results: str
+    total: int
+    succeeded: int
+    skipped: int
+    """How many of the successes are from earlier runs."""
+    failed: int
+    running: int
+    is_over: bool
+    stopped: str | None
+    """Why it ended before all its work was done."""
+    failures: tuple[FailedTask, ...]
+    """The first 100."""
+    seconds_left: float | None
+    cost: float | None
+    """Of this run, in USD. Only a running cluster and ``run_batch`` know it."""
+    waiting: str | None
+    """How many tasks wait, and why."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether it is over, and every task has succeeded."""
+        return self.is_over and self.succeeded == self.total and not self.stopped
+
+
+@dataclass(frozen=True)
 class Step:
     """One step of a ``SmokeTest``."""
 

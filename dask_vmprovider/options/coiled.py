@@ -72,7 +72,7 @@ ADVICE = {
     "filestores_to_attach": f"{_NONE} files sends local files to every VM.",
     "scheduler_sidecars": _SIDECARS,
     "worker_sidecars": _SIDECARS,
-    "jupyter": f"{_NONE} Run Jupyter on this computer, and start the cluster from a notebook.",
+    "jupyter": "Use `dask-vm notebook`, or Manager.notebook().",
     "allow_spark": _NONE,
     # Ending and showing
     "pause_on_exit": "Call cluster.pause() before Python exits. A paused cluster is kept.",

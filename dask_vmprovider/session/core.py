@@ -58,6 +58,8 @@ class Session:
         """Called from a background thread when the cluster turns out to have ended."""
         self.on_change: Callable[[], None] = lambda: None
         """The same, when it may have been paused or resumed."""
+        self.reason_to_close: str | None = None
+        """What goes on record, if the work that the cluster was started for is over."""
         self.shortfall: tuple[int, QuotaError] | None = None
         """How many workers the start made do with, and why, if it was asked for more."""
         self.is_recorded = role is not Role.FOUNDER
@@ -154,7 +156,7 @@ class Session:
 
     def resolve(self, offerings: Iterable[Offering], reuse: bool = False) -> bundle.Payload:
         """The client's environment, for machines like these."""
-        if self.record.withheld and self.role is not Role.FOUNDER:
+        if self.record.withheld and not self.options.secret_sources:
             raise ConfigurationError(
                 f"The cluster's environment depends on {self.record.withheld[0]}, which its record "
                 "does not keep.",

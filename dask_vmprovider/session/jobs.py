@@ -1,56 +1,40 @@
-"""Scripts that run on the scheduler's VM."""
+"""Jobs on the scheduler's VM: starting one, and following it."""
 
 from __future__ import annotations
 
 import base64
 import codecs
+import contextlib
 import os
-import re
 import sys
 import time
 import uuid
-import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO, cast
 
-from dask_vmprovider._support.files import LARGEST_TEXT
 from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.wire import Refused
 from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller.snapshot import Snapshot
-from dask_vmprovider.environment.client import Client
-from dask_vmprovider.environment.files import add, gather
-from dask_vmprovider.environment.modules import with_imports
 from dask_vmprovider.errors import (
     ConfigurationError,
     TransientError,
     UnreachableError,
+    VMProviderError,
     WaitTimeoutError,
 )
-from dask_vmprovider.options import parse
 from dask_vmprovider.session import changes
 from dask_vmprovider.session.core import Session
+from dask_vmprovider.session.mirror import Mirror
+from dask_vmprovider.session.programs import USE_A_BUCKET, Program
 
 KEEP_OUTPUT = 3600.0
 _RECONNECT_SECONDS = 120
 _STREAMS = ("stdout", "stderr")
-_USE_A_BUCKET = "Put large inputs in a bucket"
-_OTHER_LANGUAGES = (
-    ".sh",
-    ".bash",
-    ".zsh",
-    ".ps1",
-    ".bat",
-    ".r",
-    ".jl",
-    ".js",
-    ".sql",
-    ".qmd",
-    ".rmd",
-)
-_OTHER_INTERPRETER = re.compile(rb"#!(?!.*(python|pypy|\buv\b))")
+_PLENTY = 1 << 18
+"""After a read of this many bytes, more are probably waiting."""
 AnyPath = str | os.PathLike[str]
 
 
@@ -65,10 +49,15 @@ class Job:
         Its exit status, once ``read`` or ``wait`` has seen it end.
     """
 
-    def __init__(self, session: Session, id: str | None = None) -> None:
+    def __init__(
+        self, session: Session, id: str | None = None, mirror: Mirror | None = None
+    ) -> None:
         self.id = id
         self.status: int | None = None
         self._session = session
+        self._mirror = mirror
+        self._progress: dict[str, Any] = {}
+        self._has_news = False
         self._offsets = dict.fromkeys(_STREAMS, 0)
         self._decoders = {s: codecs.getincrementaldecoder("utf-8")("replace") for s in _STREAMS}
 
@@ -82,6 +71,8 @@ class Job:
         """
         out, err = self._offsets.values()
         request = protocol.JobRead(id=self.id, stdout=out, stderr=err)
+        if self._mirror:
+            request["results"], request["fetched"] = self._mirror.offset, self._mirror.fetched
         with self._session.hub() as hub:
             try:
                 reply = hub.call(protocol.READ_JOB, request, timeout=30)
@@ -89,7 +80,11 @@ class Job:
                 if refusal.status != HTTPStatus.NOT_FOUND:
                     raise
                 raise ConfigurationError("The cluster has run no such script.") from refusal
+            if self._mirror:
+                self._mirror.take(hub, reply["id"], base64.b64decode(reply["results"]))
         self.id, self.status, texts = reply["id"], reply["status"], []
+        self._progress = reply.get("progress", {})
+        self._has_news = any(len(reply.get(each, "")) > _PLENTY for each in (*_STREAMS, "results"))
         for stream in _STREAMS:
             data = base64.b64decode(reply[stream])
             self._offsets[stream] += len(data)
@@ -120,6 +115,14 @@ class Job:
         WaitTimeoutError
             If it still runs after ``timeout``. It is left running.
         """
+        for texts in self._follow(timeout):
+            for text, stream in zip(texts, (out or sys.stdout, err or sys.stderr), strict=True):
+                print(text, end="", file=stream, flush=True)
+        assert self.status is not None
+        return self.status
+
+    def _follow(self, timeout: float | None = None) -> Iterator[tuple[str, str]]:
+        """What each read gives, until the job has ended. A lost connection is waited out."""
         began = heard = time.monotonic()
         while True:
             try:
@@ -128,109 +131,78 @@ class Job:
             except (UnreachableError, TransientError):
                 if time.monotonic() - heard > _RECONNECT_SECONDS:
                     raise
-                texts = "", ""
-            for text, stream in zip(texts, (out or sys.stdout, err or sys.stderr), strict=True):
-                print(text, end="", file=stream, flush=True)
+                texts, self._has_news = ("", ""), False
+            yield texts
             if self.status is not None:
-                return self.status
-            if timeout is not None and time.monotonic() - began > timeout:
+                if self._mirror and self._mirror.fetched:
+                    with contextlib.suppress(VMProviderError):  # this only frees the VM's disk
+                        self.read()
+                return
+            waited = time.monotonic() - began
+            if timeout is not None and waited > timeout:
                 raise WaitTimeoutError(f"The script still runs after {timeout:g} s.", "Wait again.")
-            self._session.sleep(0 if any(texts) else 0.25)
+            # Often at first, since a short command's user is waiting.
+            self._session.sleep(0 if self._has_news else min(0.25, 0.02 + waited / 20))
+
+    def _stop(self) -> None:
+        with self._session.hub() as hub:
+            hub.call(protocol.STOP_JOB, self.id, timeout=30)
 
     def __repr__(self) -> str:
         return f"<Job {self.id}: {'running' if self.status is None else f'status {self.status}'}>"
 
 
-def gather_files(script: AnyPath, inputs: Iterable[AnyPath], limit: int) -> dict[str, Path]:
-    """The inputs, by their paths in the working folder. Refuses what could not be run or sent."""
-    _check_script(Path(script))
-    files = gather(inputs, Path.cwd())
-    path = Path(script).resolve()
-    add(whole := dict(files), path.name, path)
-    bundle.refuse_large(whole, limit, _USE_A_BUCKET)
-    return files
-
-
-def _check_script(path: Path) -> None:
-    name = str(path)
-    if not path.exists():
-        raise ConfigurationError(f"There is no file {name!r}.", "Check the path.")
-    if not path.is_file():
-        raise ConfigurationError(f"{name!r} is not a file.", "Name a Python script.")
-    suffix = path.suffix.lower()
-    if suffix == ".ipynb":
-        raise ConfigurationError(
-            f"{name!r} is a notebook, and only Python scripts can be run.",
-            "Convert it with `jupyter nbconvert --to script`.",
-        )
-    try:
-        with path.open("rb") as file:
-            source = file.read(LARGEST_TEXT + 1)
-    except OSError as error:
-        raise ConfigurationError(
-            f"{name!r} cannot be read: {error}.", "Check its permissions."
-        ) from None
-    if suffix == ".pyc" or zipfile.is_zipfile(path):  # Python runs these too
-        return
-    if suffix in _OTHER_LANGUAGES or (suffix != ".py" and _OTHER_INTERPRETER.match(source)):
-        raise ConfigurationError(
-            f"{name!r} is not a Python script, and only those can be run.",
-            "Send it along as a file, and start it from a Python script with subprocess.run().",
-        )
-    if len(source) <= LARGEST_TEXT:
-        try:
-            compile(source, name, "exec", dont_inherit=True)
-        except (SyntaxError, ValueError) as error:
-            raise ConfigurationError(
-                f"{name!r} is not valid Python: {error}.", "Mend it, and run it again."
-            ) from None
-
-
 def submit(
     session: Session,
-    script: AnyPath,
-    arguments: Sequence[object],
-    inputs: Iterable[AnyPath],
-    output: str | None,
-    ends_cluster: bool,
-    keep_output: float,
+    program: Program,
+    *,
+    output: str | None = None,
+    ends_cluster: bool = False,
+    keep_output: float = KEEP_OUTPUT,
+    to_workers: bool = True,
+    mirror: Mirror | None = None,
+    blobs: Mapping[str, Path] | None = None,
+    **more: Any,
 ) -> Job:
+    """``more`` are further keys of ``protocol.JobRequest``, and ``blobs`` the files they name."""
     if ends_cluster and not session.options.detached:
         raise ConfigurationError(
             "Only a detached cluster can remove itself after a script.", "Pass detached=True."
         )
-    path, limit = Path(script).resolve(), session.options.max_bundle_size
     notes: list[str] = []
-    files = gather_files(script, inputs, limit)
-    files = with_imports(files, Client.current(path), session.options, notes)
+    files = program.with_imports(session.options, notes)
     for note in notes:
         session.listener.say(note)
-    paths = {**files, path.name: path}
-    digests = bundle.digests(paths, limit, _USE_A_BUCKET)
-    shared = {}
+    paths = {**files, **program.own}
+    digests = bundle.digests(paths, session.options.max_bundle_size, USE_A_BUCKET)
+    listing = {}
     if session.has_working_folder:
-        shared = bundle.working_files(files, {name: digests[name] for name in files}, is_batch=True)
-    job: protocol.JobRequest = {
+        listing = bundle.working_files(files, {n: digests[n] for n in files}, is_batch=True)
+    job = {
         "id": uuid.uuid4().hex[:12],
-        "script": f"./{path.name}",
-        "arguments": [parse.verbatim(each) for each in arguments],
-        "files": {name: digest for name, digest in digests.items() if name not in shared},
-        "working_files": shared,
+        "script": program.script,
+        "arguments": program.words,
+        "files": {name: digest for name, digest in digests.items() if name not in listing},
+        "working_files": listing,
         "output": output and output.rstrip("/"),
         "ends_cluster": ends_cluster,
         "keep_output": keep_output,
+        **more,
     }
     session.code.warn_of_changes(besides=paths.values())
     with session.hub() as hub:
-        hub.send_blobs({digests[name]: each for name, each in paths.items()})
-        # Once the script runs the client may vanish, so its scale() or adapt() must be there.
-        session.control.flush()
-        session.control.raise_refusal()
-        if shared:
-            hub.call(protocol.MANIFEST, protocol.Manifest(script_files=dict(shared)), timeout=30)
-            _await_files(session, next(iter(shared.values()))["batch"])
+        hub.send_blobs({**{digests[name]: each for name, each in paths.items()}, **(blobs or {})})
+        if to_workers:
+            # Once the script runs the client may vanish, so its scale() or adapt() must be there.
+            session.control.flush()
+            session.control.raise_refusal()
+        if to_workers and listing:
+            hub.call(protocol.MANIFEST, protocol.Manifest(script_files=dict(listing)), timeout=30)
+            _await_files(session, next(iter(listing.values()))["batch"])
         hub.call(protocol.START_JOB, job, timeout=60)
-    return Job(session, job["id"])
+    if ends_cluster:
+        session.update_record(lambda record: setattr(record, "ends_with_script", True))
+    return Job(session, cast(str, job["id"]), mirror)
 
 
 def _await_files(session: Session, batch: str) -> None:

@@ -27,7 +27,7 @@ def export(record: store.Record) -> str:
     except (ImportError, AttributeError, ValueError):  # such as a class made inside a function
         options_class = Options
     options = _without(record.options, options_class.having("of_this_computer"))
-    shared = dataclasses.replace(record, options=options, holder=None, past={})
+    shared = dataclasses.replace(record, options=options, holder=None, past={}, warm={})
     return _PREFIX + base64.urlsafe_b64encode(zlib.compress(shared.dumps().encode())).decode()
 
 

@@ -1,15 +1,11 @@
 """Clusters that run themselves, scripts, and functions."""
 
-import os
 import threading
-import time
 
 import psutil
 import pytest
 
-import dask_vmprovider
 from dask_vmprovider.errors import ClusterNotFoundError, ConfigurationError, PermissionDeniedError
-from tests import kit
 from tests.kit import assert_nothing_left, cluster_class, run_client, until
 
 JOB = """
@@ -141,34 +137,3 @@ def test_a_running_script_holds_off_the_idle_timeout(launch, tmp_path):
     assert cluster.submit_script(script).wait() == 7
     until(lambda: cluster.status.name == "closed")
     assert "idle_timeout" in repr(cluster)
-
-
-def test_a_function_starts_grows_stays_warm_and_goes(cloud, launch):
-    @dask_vmprovider.function(
-        cloud=cloud.kind, memory="30 GiB", max_workers=2, keep_warm=4, **kit.CHEAP
-    )
-    def where(seconds, key=None):
-        time.sleep(seconds)
-        return os.environ["DASK_VM_ADDRESS"], key
-
-    assert cloud.calls == []
-    try:
-        first, key = where(0, key="mine")
-        assert (first, key) == (cloud.worker_vms[0].private_address, "mine")
-        assert where.cluster.workers.popitem()[1].shape.memory == 30 * 2**30
-        assert where.submit(0).result()[0] == first
-        assert len({address for address, _ in where.map([1] * 30)}) == 2
-        with pytest.raises(TypeError, match="str"):
-            where("long")
-        until(lambda: cloud.vms == [] and where.cluster is None)
-        assert where(0)[0] != first
-    finally:
-        where.close()
-    assert_nothing_left(cloud)
-
-
-def test_a_functions_bad_options_are_refused_where_it_is_defined():
-    with pytest.raises(ConfigurationError, match="must have a unit"):
-        dask_vmprovider.function(cloud="ec2", memory=256)
-    with pytest.raises(ConfigurationError, match="'ec2', 'gce'"):
-        dask_vmprovider.function(cloud="azure")

@@ -47,11 +47,10 @@ def test_modules_and_files_reach_the_script_and_its_tasks(folder, local, vm, env
     [
         ("job.py", "print('answer'\n", "is not valid Python"),
         ("report.ipynb", '{"cells": []}', "is a notebook"),
-        ("proc.sh", "echo 42\n", "is not a Python script"),
-        ("proc", "#!/bin/sh\necho 42\n", "is not a Python script"),
+        ("query.sql", "select 42\n", "not clear how to run"),
     ],
 )
-def test_what_python_cannot_run_is_refused_before_any_vm(start_cloud, vm, name, text, cause):
+def test_what_cannot_be_run_is_refused_before_any_vm(start_cloud, vm, name, text, cause):
     cloud = start_cloud("ec2", guests="none")
     Path(name).write_text(text)
     assert cause in vm("run", "--cloud", "ec2", *CHEAP_FLAGS, name, status=125).stderr

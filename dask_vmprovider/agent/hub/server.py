@@ -28,6 +28,7 @@ LARGEST_MESSAGE = {"client": 64 << 20, "vm": 4 << 20}
 _NONSENSE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 _STAGES = ("booting", "installing", "starting", "joined")
 _BLOB = re.compile(protocol.BLOBS + "([0-9a-f]{64})")
+_HELD = re.compile(protocol.HELD + "([0-9a-f]+)/([0-9a-f]+)/([0-9a-f]{64})")
 
 
 def serve(hub: Hub, address: str, port: int, context: ssl.SSLContext) -> None:
@@ -125,6 +126,11 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_file(hub.home / "agent.zip")
         elif self.command == "GET" and blob:
             self._send_file(hub.blobs / blob.group(1))
+        elif request == ("POST", protocol.ROOM):
+            self._reply(hub.jobs.has_room(self._message("vm")))
+        elif self.command == "PUT" and (held := _HELD.fullmatch(self.path)):
+            save_blob(self.rfile.read, self._length(None), held[3], hub.jobs.held(held[1], held[2]))
+            self._reply(None)
         else:
             raise Refused(403, "only the client may ask for that")
 
@@ -138,6 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
             protocol.END: hub.end,
             protocol.START_JOB: hub.jobs.start,
             protocol.READ_JOB: hub.jobs.read,
+            protocol.STOP_JOB: hub.jobs.stop,
             protocol.LOGS: lambda filters: hub.logs.read(**filters),
         }
         blob = _BLOB.fullmatch(self.path)
@@ -150,6 +157,8 @@ class _Handler(BaseHTTPRequestHandler):
             # The stub's reply was lost, and the client is trying again.
             self.rfile.read(self._length(LARGEST_MESSAGE["client"]))
             self._reply(None)
+        elif self.command == "GET" and (held := _HELD.fullmatch(self.path)):
+            self._send_file(hub.jobs.held(held[1], held[2]) / held[3])
         elif self.command == "CONNECT":
             self._pipe(hub.port_of(self.path.rpartition("/")[2]))
         else:

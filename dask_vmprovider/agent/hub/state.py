@@ -177,6 +177,8 @@ class Hub:
         return scheduler.ask(message["operation"], message["arguments"], timeout=20)
 
     def port_of(self, service: str) -> tuple[str, int]:
+        if service == "notebook" and (jupyter := self.jobs.notebook_port()):
+            return "127.0.0.1", jupyter
         scheduler = self._dask()
         if not scheduler or not scheduler.ready or service not in scheduler.ready["services"]:
             raise Refused(404, f"no {service} is running")
@@ -196,7 +198,7 @@ class Hub:
         if left and not self._winding_down:
             self._winding_down = True
             self._lease.add_order({"id": "wind-down", "verb": "wind_down", "arguments": {}})
-        if left or self.jobs.are_running:
+        if left or self.jobs.are_busy:
             self._watchdog.saw_client(self._clock())
             self._watchdog.saw_work(self._clock())
         return self._watchdog.reason_to_end(self._manifest["limits"], self._clock())

@@ -18,6 +18,7 @@ from .calls import watched
 from .drain import claim_of
 from .nanny import TTL_CHECK
 
+PREEMPTED = "The cloud preempted the VM."
 _WAIT_SECONDS = 5
 """How long a task that is about to fail waits for its worker's VM to say why."""
 _REMEMBERED = 5000
@@ -27,7 +28,7 @@ _MORE_TRIES = 'raise "distributed.scheduler.allowed-failures" in dask_config.'
 _NOTICES = {
     "preempted": Failure(
         "crash",
-        "The cloud preempted the VM.",
+        PREEMPTED,
         f'Use spot_policy="on-demand" or shorter tasks, or {_MORE_TRIES}',
     ),
     "shutdown": Failure(

@@ -8,6 +8,7 @@ from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.manager.access import AccessMethods
 from dask_vmprovider.manage.manager.account import AccountMethods
 from dask_vmprovider.manage.manager.base import IsAsync
+from dask_vmprovider.manage.manager.batches import BatchMethods
 from dask_vmprovider.manage.manager.clusters import ClusterMethods
 from dask_vmprovider.manage.manager.nodes import NodeMethods
 from dask_vmprovider.manage.manager.records import RecordMethods
@@ -21,6 +22,7 @@ class Manager(
     NodeMethods[IsAsync],
     RecordMethods[IsAsync],
     ScriptMethods[IsAsync],
+    BatchMethods[IsAsync],
     AccessMethods[IsAsync],
     AccountMethods[IsAsync],
 ):

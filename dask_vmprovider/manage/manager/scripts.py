@@ -1,4 +1,4 @@
-"""The methods of ``Manager`` that run scripts."""
+"""The methods of ``Manager`` that run a script, a command or a notebook."""
 
 from __future__ import annotations
 
@@ -8,9 +8,7 @@ from typing import (
     TextIO,
 )
 
-from dask_vmprovider.manage import (
-    scripts,
-)
+from dask_vmprovider.manage import notebooks, runs, scripts
 from dask_vmprovider.manage.manager.base import Base, IsAsync, sync_or_async
 from dask_vmprovider.manage.views import (
     StartedScript,
@@ -27,7 +25,10 @@ class ScriptMethods(Base[IsAsync]):
         args: Sequence[object] = (),
         *,
         files: Iterable[AnyPath] = (),
+        pull: str | Iterable[str] = (),
+        results: AnyPath | None = None,
         output: str | None = None,
+        keep_warm: float | str | None = None,
         adapt: tuple[int, int] | None = None,
         **options: Any,
     ) -> int:
@@ -43,19 +44,27 @@ class ScriptMethods(Base[IsAsync]):
         files
             Files, folders and globs to put beside it, and into every worker's working folder. The
             modules that it imports go without being named.
+        pull
+            Globs of result files, relative to its working folder.
+        results
+            The folder or URL that they go to. By default "results".
         output
             An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        keep_warm
+            Leave the cluster running for this long, for the next run with the same ``name``.
         adapt
             The fewest and the most worker VMs, between which the cluster follows the demand.
         **options
-            Cluster options, which override the manager's.
+            Cluster options, which override the manager's. With no workers, those that choose the
+            workers' machine choose the one VM.
 
         Returns
         -------
         int
             The script's exit status.
         """
-        return self._call(scripts.run, script, args, files, output, adapt, options)
+        request = runs.Request(script, args, files, pull, results, output, adapt, options)
+        return self._call(runs.run, request, keep_warm)
 
     @sync_or_async
     def start_script(
@@ -65,6 +74,8 @@ class ScriptMethods(Base[IsAsync]):
         args: Sequence[object] = (),
         *,
         files: Iterable[AnyPath] = (),
+        pull: str | Iterable[str] = (),
+        results: AnyPath | None = None,
         output: str | None = None,
         keep_output: float | str = KEEP_OUTPUT,
         adapt: tuple[int, int] | None = None,
@@ -82,6 +93,10 @@ class ScriptMethods(Base[IsAsync]):
         files
             Files, folders and globs to put beside it, and into every worker's working folder. The
             modules that it imports go without being named.
+        pull
+            Globs of result files, relative to its working folder.
+        results
+            The URL that they go to.
         output
             An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
         keep_output
@@ -89,14 +104,111 @@ class ScriptMethods(Base[IsAsync]):
         adapt
             The fewest and the most worker VMs, between which the cluster follows the demand.
         **options
-            Cluster options, which override the manager's.
+            Cluster options, which override the manager's. With no workers, those that choose the
+            workers' machine choose the one VM.
 
         Returns
         -------
         StartedScript
             The cluster, and what it costs to keep the output on it.
         """
-        return self._call(scripts.start, script, args, files, output, keep_output, adapt, options)
+        request = runs.Request(script, args, files, pull, results, output, adapt, options)
+        return self._call(runs.start, request, keep_output)
+
+    @sync_or_async
+    def run_command(
+        self,
+        /,
+        command: Sequence[object],
+        *,
+        files: Iterable[AnyPath] = (),
+        pull: str | Iterable[str] = (),
+        results: AnyPath | None = None,
+        output: str | None = None,
+        keep_warm: float | str | None = None,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> int:
+        """Run any command on a VM, print its output, and delete the cluster.
+
+        Parameters
+        ----------
+        command
+            A program and its arguments, which no shell reads. A local script that it runs is sent.
+        files, pull, results, output, keep_warm, adapt, **options
+            As for ``run_script``.
+
+        Returns
+        -------
+        int
+            The command's exit status.
+        """
+        request = runs.Request(None, command, files, pull, results, output, adapt, options)
+        return self._call(runs.run, request, keep_warm)
+
+    @sync_or_async
+    def start_command(
+        self,
+        /,
+        command: Sequence[object],
+        *,
+        files: Iterable[AnyPath] = (),
+        pull: str | Iterable[str] = (),
+        results: AnyPath | None = None,
+        output: str | None = None,
+        keep_output: float | str = KEEP_OUTPUT,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> StartedScript:
+        """Start any command on a new detached cluster, which removes itself when it ends.
+
+        Parameters
+        ----------
+        command
+            A program and its arguments, which no shell reads. A local script that it runs is sent.
+        files, pull, results, output, keep_output, adapt, **options
+            As for ``start_script``.
+
+        Returns
+        -------
+        StartedScript
+            The cluster, and what it costs to keep the output on it.
+        """
+        request = runs.Request(None, command, files, pull, results, output, adapt, options)
+        return self._call(runs.start, request, keep_output)
+
+    @sync_or_async
+    def notebook(
+        self,
+        /,
+        *,
+        files: Iterable[AnyPath] = (),
+        pull: str | Iterable[str] = (),
+        port: int = 0,
+        adapt: tuple[int, int] | None = None,
+        **options: Any,
+    ) -> notebooks.Notebook:
+        """Start JupyterLab on a VM, with the notebooks and Python files under the working folder.
+
+        Parameters
+        ----------
+        files
+            More files, folders and globs to send.
+        pull
+            Globs of more files to bring back as they change. Notebooks and Python files always are.
+        port
+            The port on this computer's loopback. By default a free one.
+        adapt
+            The fewest and the most worker VMs. By default the one VM has the only worker.
+        **options
+            Cluster options, as for ``run_script``.
+
+        Returns
+        -------
+        Notebook
+            Its address, and a way to end it.
+        """
+        return self._call(notebooks.start, files, pull, port, adapt, options)
 
     @sync_or_async
     def has_script(self, name: str) -> bool:

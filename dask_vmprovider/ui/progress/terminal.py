@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -54,17 +54,23 @@ class TerminalProgress(PlainListener):
 
     @contextlib.contextmanager
     def waiting(self, look: Look) -> Iterator[None]:
-        # A terminal has room for one live table. A second cluster gets lines.
-        if not _SCREEN.acquire(blocking=False):
-            yield
-            return
-        self._is_live = True
-        try:
-            with Live(
-                console=self._console, get_renderable=lambda: render(look()), redirect_stdout=False
-            ):
+        with self.live(lambda: render(look())) as is_live:
+            self._is_live |= is_live
+            try:
                 yield
+            finally:
+                if is_live:
+                    self.news(look)
+                    self._is_live = False
+
+    @contextlib.contextmanager
+    def live(self, draw: Callable[[], RenderableType]) -> Iterator[bool]:
+        """A terminal has room for one live display. A second cluster gets False, and lines."""
+        if not _SCREEN.acquire(blocking=False):
+            yield False
+            return
+        try:
+            with Live(console=self._console, get_renderable=draw, redirect_stdout=False):
+                yield True
         finally:
-            self.news(look)
-            self._is_live = False
             _SCREEN.release()

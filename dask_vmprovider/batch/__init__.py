@@ -1,0 +1,1 @@
+"""One command over many inputs: reading the inputs, the options and the earlier results."""

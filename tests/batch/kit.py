@@ -1,0 +1,33 @@
+"""What the tests of batches and commands share."""
+
+import json
+from pathlib import Path
+
+from tests.front.kit import CHEAP_FLAGS
+
+LOCAL = ("--cloud", "local", *CHEAP_FLAGS)
+AWKWARD = [
+    "two  words",
+    'it\'s "quoted"',
+    "$(touch hacked) `touch hacked`; touch hacked",
+    "--help",
+    "-",
+    "naïve 数据 🙂",
+    "../../outside",
+    "a\\b {} * [x]",
+]
+
+
+def outcomes(results="results"):
+    """Each task's status and folder, by its input."""
+    found = {}
+    for path in Path(results).glob("*/status.json"):
+        status = json.loads(path.read_text(encoding="utf-8"))
+        key = status["input"] if isinstance(status["input"], str) else (*status["input"].values(),)
+        assert key not in found
+        found[key] = status | {"folder": path.parent}
+    return found
+
+
+def text_of(status, name="stdout"):
+    return (status["folder"] / name).read_text(encoding="utf-8")
