@@ -39,6 +39,8 @@ HELD = "/held/"
 BATCH_SUMMARY = "batch.json"
 BATCH_LOG = "batch.log"
 TASK_STATUS = "status.json"
+CLUSTER_ENDED = "its cluster has ended"
+"""All that a batch's driver knows of why it is told to stop."""
 
 
 def column_variable(column: str) -> str:
@@ -356,6 +358,7 @@ class TaskStatus(TypedDict):
     """``status.json``, which users keep. It has no error if the task succeeded."""
 
     input: Any
+    generation: int
     exit_status: int | None
     error: str | None
     attempts: int
@@ -369,6 +372,8 @@ class BatchProgress(TypedDict):
 
     format: int
     command: list[str]
+    generation: int
+    """When all tasks were last asked to run again, in microseconds. Older successes are void."""
     total: int
     succeeded: int
     skipped: int
@@ -381,6 +386,8 @@ class BatchProgress(TypedDict):
     stopped: str | None
     """Why it ended before every task had run."""
     failures: list[dict[str, Any]]
+    note: str | None
+    """The first sign that results are being thrown away."""
 
 
 class BatchSettings(TypedDict):

@@ -12,6 +12,7 @@ from typing import Any
 from dask_vmprovider._support.files import LARGEST_TEXT
 from dask_vmprovider.environment import scripts
 from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.options.pairs import entry_value, whole_value
 
 # With neither a colon nor a flag, it is a comment that shows how to call the script.
 _LINE = re.compile(r"(?i)\s*(?:#+|//)\s*dask[-_]vm(?:\s*:|\s+(?=-))(.*)")
@@ -73,8 +74,9 @@ def _set(options: dict[str, Any], key: str, value: str | None) -> None:
         key, _, entry = (f"env_vars.{name}" if key == "env" else name).partition(".")
         key = key.replace("-", "_")
         if entry:
-            options.setdefault(key, {})[entry] = value
+            options.setdefault(key, {})[entry] = entry_value(key, value)
             return
+        value = whole_value(key, value)
     if key in _REPEATED:
         if value is None:
             raise ValueError(f"--{key} needs a value")

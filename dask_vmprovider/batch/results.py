@@ -62,7 +62,7 @@ class Results:
             return {path.rstrip("/").rpartition("/")[2] for path in filesystem.ls(root, False)}
         return set()
 
-    def successes(self, names: Collection[str]) -> set[str]:
+    def successes(self, names: Collection[str], generation: int) -> set[str]:
         if not names:
             return set()
         with self._reading() as (filesystem, root):
@@ -70,7 +70,8 @@ class Results:
             # Unlike cat(), this takes no path for a glob. A bucket is read concurrently.
             nowhere = [None] * len(paths)
             found = filesystem.cat_ranges(paths, nowhere, nowhere, on_error="return")
-            return {name for name, data in zip(names, found, strict=True) if _is_success(data)}
+            statuses = zip(names, found, strict=True)
+            return {name for name, data in statuses if _is_success(data, generation)}
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[tuple[Any, str]]:
@@ -88,13 +89,14 @@ class Results:
             ) from error
 
 
-def _is_success(data: bytes | Exception) -> bool:
+def _is_success(data: bytes | Exception, generation: int) -> bool:
     if isinstance(data, FileNotFoundError | NotADirectoryError):
         return False
     if isinstance(data, Exception):
         raise data
     try:
-        return json.loads(data)["error"] is None
+        status = json.loads(data)
+        return status["error"] is None and status["generation"] >= generation
     except (ValueError, KeyError, TypeError):  # cut short by a loss of power
         return False
 
@@ -106,7 +108,7 @@ class Work:
     repeats: int = 0
 
 
-def write_tasks(values: Iterable[Input], results: Results, rerun_all: bool, path: Path) -> Work:
+def write_tasks(values: Iterable[Input], results: Results, generation: int, path: Path) -> Work:
     """Write those that have not succeeded to ``path``, as ``BatchSettings.inputs`` describes."""
     work, earlier, seen = Work(), results.tasks(), set[int]()
     size, remaining = 0, iter(values)
@@ -118,7 +120,7 @@ def write_tasks(values: Iterable[Input], results: Results, rerun_all: bool, path
                 if (digest := int(name[-16:], 16)) not in seen:
                     seen.add(digest)
                     fresh[name] = value
-            done = set() if rerun_all else results.successes(fresh.keys() & earlier)
+            done = results.successes(fresh.keys() & earlier, generation)
             work.total += len(fresh)
             work.repeats += len(chunk) - len(fresh)
             work.skipped += len(done)

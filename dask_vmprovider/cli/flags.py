@@ -13,9 +13,10 @@ from dask_vmprovider import clouds, store
 from dask_vmprovider.cli import coiled_flags
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import slug
-from dask_vmprovider.options import parse, yaml_files
+from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import Declaration
 from dask_vmprovider.options.one_vm import target_of
+from dask_vmprovider.options.pairs import entry_value, whole_value
 from dask_vmprovider.options.sources import NAMESPACE
 
 WHERE = tuple(name for cloud in clouds.CLOUDS for name in cloud.account_flags)
@@ -71,11 +72,9 @@ def options_from(flagged: Mapping[str, Any], pairs: Iterable[str], creates: bool
         if name in options and not (entry and isinstance(options[name], dict)):
             raise ConfigurationError(f"The option {name!r} is given twice.", "Give it once.")
         if not entry:
-            options[name] = _structure(name, text) if text.startswith(("[", "{")) else text
+            options[name] = whole_value(name, text)
         else:
-            is_text = name.endswith(("_vars", "tags", "_labels", "environ"))
-            value = text if is_text else dask.config.interpret_value(text)
-            options.setdefault(name, {})[entry] = value
+            options.setdefault(name, {})[entry] = entry_value(name, text)
     return options
 
 
@@ -132,14 +131,3 @@ def _flag(name: str) -> click.Option:
     if first.parse is parse.boolean or name in _OWN_HELP:
         return click.Option([f"--{word}/--no-{word}"], default=None, help=text)
     return click.Option([f"--{word}"], metavar=re.split("[-_]", name)[-1].upper(), help=text)
-
-
-def _structure(name: str, text: str) -> Any:
-    try:
-        return yaml_files.load(text)
-    except ValueError:
-        # Not chained, and not quoted: the value may be a secret.
-        raise ConfigurationError(
-            f"The value of {name!r} starts like a list or a mapping, but is none.",
-            'Write it as JSON, such as ["a", "b"].',
-        ) from None

@@ -31,7 +31,7 @@ from dask_vmprovider.manage.views import BatchStatus, FailedTask
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.placement.cost import dollars
-from dask_vmprovider.session import waits
+from dask_vmprovider.session import notices, waits
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.jobs import AnyPath, Job
 from dask_vmprovider.session.listener import Listener
@@ -119,7 +119,9 @@ def follow(
         with bar.shown(session.listener if owns else _listener(account)) as show:
             for out, err in job._follow():
                 written, said = written + out, (said + err)[-10_000:]
-                known = cast(protocol.BatchProgress, job._progress) or known
+                before, known = known, cast(protocol.BatchProgress, job._progress) or known
+                if known["note"] and not before["note"]:
+                    notices.warn(known["note"])
                 if time.monotonic() - saved > _PAUSE:
                     saved = time.monotonic()
                     save()
@@ -263,7 +265,7 @@ def _from_results(
     summary = Results(place).summary()
     if summary is None:
         raise type(gone)(f"{gone.cause} There is no batch at {place}.", gone.remedy)
-    if not (summary["is_over"] or is_alive):
+    if not is_alive and (not summary["is_over"] or summary["stopped"] == protocol.CLUSTER_ENDED):
         summary.update({"is_over": True, "running": 0, "stopped": gone.cause.rstrip(".")})
     return view(summary, name, place)
 

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +67,7 @@ def start(account: Account, command: Sequence[object], given: Mapping[str, Any])
     with _prepared(account, command, given, is_detached=True) as batch:
         if not batch.to_run:
             return _already_done(batch)
-        account = operations.detached_for("start_batch", _sized(batch))
+        account = _sized(batch)
         with operations.started(account, None) as cluster:
             job = _submit(cluster._session, batch, None, ends_cluster=True)
             batch_status.await_driver(job)
@@ -82,6 +83,8 @@ def _prepared(
     """All that can be refused is refused here, before anything is billed."""
     words = programs.words_of(command)
     account, options, source = _options(account, words, given)
+    if is_detached:
+        account = operations.detached_for("start_batch", account)
     program = programs.of_command(words, options.files, account.options)
     values = inputs.read(source)
     first = next(values, None)
@@ -100,7 +103,9 @@ def _prepared(
     with tempfile.TemporaryDirectory(prefix="dask-vm-") as scratch:
         tasks = Path(scratch, "tasks.jsonl")
         alike = _like(first, itertools.chain([first], values))
-        work = write_tasks(alike, results, options.rerun == "all", tasks)
+        generation = earlier["generation"] if earlier else 0
+        generation = time.time_ns() // 1000 if options.rerun == "all" else generation
+        work = write_tasks(alike, results, generation, tasks)
         if work.repeats:
             notices.warn(
                 f"{work.repeats:,} of the inputs repeat an earlier one, and run only once."
@@ -111,6 +116,7 @@ def _prepared(
         progress: protocol.BatchProgress = {
             "format": FORMAT,
             "command": program.words,
+            "generation": generation,
             "total": work.total,
             "succeeded": work.skipped,
             "skipped": work.skipped,
@@ -121,6 +127,7 @@ def _prepared(
             "is_over": False,
             "stopped": None,
             "failures": [],
+            "note": None,
         }
         with local_code.of_script(program.source):
             yield _Batch(account, options, program, parts, url, folder, tasks, progress)

@@ -87,8 +87,8 @@ def run(account: Account, request: Request, keep_warm: float | str | None) -> in
 def start(account: Account, request: Request, keep_output: float | str) -> StartedScript:
     keep = checked("keep_output", parse.duration, keep_output)
     account, program = _checked(account, request)
-    account = operations.detached_for("start_script", account)
     pull, results, _ = _destination(account, request, is_detached=True)
+    account = operations.detached_for("start_script", account)
     url = storage_url(account, request.output, "`output`")
     with (
         local_code.of_script(program.source),

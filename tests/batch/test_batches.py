@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -222,6 +223,25 @@ def test_each_gpu_runs_one_task_at_a_time(local, stand_in_gpus, monkeypatch, tmp
     options = {**CHEAP, "worker_gpu": 2, "max_workers": 1}
     assert local.run_batch(["sh", "-c", code], range(6), **options).ok
     assert {text_of(each) for each in outcomes().values()} == {"0\n", "1\n"}
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_bar_and_a_word_of_files_that_are_thrown_away(local, vm):
+    command = ["batch", *LOCAL[:-1], "--progress", "rich", "--range", "1-4", "--tasks-per-vm", 1]
+    command += [
+        "--max-workers",
+        1,
+        "-o",
+        "prices.process=9",
+        "--",
+        "sh",
+        "-c",
+        "sleep 2; touch out",
+    ]
+    shown = vm(*command, env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "200"}).stderr
+    assert re.search(r"━.*of 4 succeeded, 0 failed, 1 running, \$0\.\d+, 0:0\d left", shown, re.S)
+    assert shown.count("A task wrote out, and --pull names none of that") == 1
+    assert "4 of 4 tasks succeeded. " in vm(*command[:1], "--rerun", "all", *command[1:]).stdout
 
 
 @pytest.mark.slow

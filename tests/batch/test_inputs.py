@@ -2,13 +2,14 @@
 
 import io
 import itertools
+import json
 from pathlib import Path
 
 import pytest
 
 from dask_vmprovider import Manager
 from dask_vmprovider.batch import header, inputs, template
-from dask_vmprovider.batch.results import name_of
+from dask_vmprovider.batch.results import Results, name_of, write_tasks
 from dask_vmprovider.environment import scripts
 from dask_vmprovider.errors import ConfigurationError
 from tests.batch.kit import AWKWARD
@@ -188,6 +189,21 @@ def test_a_mistake_is_refused_before_any_vm(ec2, command, given, cause):
 @pytest.fixture
 def ec2(start_cloud):
     return start_cloud("ec2", guests="none")
+
+
+def test_a_rerun_of_all_that_is_interrupted_leaves_no_old_success_standing(folder):
+    for value, generation in (("old", 0), ("new", 5)):
+        (folder / name_of(value)).mkdir()
+        status = json.dumps({"error": None, "generation": generation})
+        (folder / name_of(value) / "status.json").write_text(status)
+    (folder / name_of("torn")).mkdir()
+    (folder / name_of("torn") / "status.json").write_text('{"err')
+    work = write_tasks(["old", "new", "torn"], Results(str(folder)), 5, Path("tasks"))
+    assert (work.total, work.skipped) == (3, 1)
+    assert [json.loads(line)[1] for line in Path("tasks").read_text().splitlines()] == [
+        "old",
+        "torn",
+    ]
 
 
 def test_a_detached_batch_needs_a_bucket(ec2, vm):

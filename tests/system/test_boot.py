@@ -2,12 +2,14 @@
 
 import importlib.metadata
 import re
+import subprocess
 import time
 
 import pytest
 
 from dask_vmprovider.boot.cloudinit import Boot
 from dask_vmprovider.transport import tls
+from tests.batch.kit import outcomes, text_of
 from tests.clouds.system import image
 from tests.system import container
 
@@ -195,6 +197,25 @@ def test_a_container_runs_the_clients_code_with_extra_packages(cloud, user, tmp_
     consoles = last_consoles(cloud)
     assert "ending: no client was in touch" in consoles["scheduler"]
     assert "ending: the cluster no longer needs this VM" in consoles["worker"]
+
+
+@pytest.mark.parametrize("cloud", ["ec2"], indirect=True)
+def test_a_batch_runs_in_a_container_and_its_files_come_back(cloud, user, tmp_path):
+    (tmp_path / "job.sh").write_text(
+        "echo \"$1 $PLACE\"\npython -c \"open('out', 'wb').write(bytes(1_000_000))\"\n"
+    )
+    flags = ["--docker-image", container.push(cloud.host, [], tmp_path), "--pull", "out"]
+    flags += ["-o", "docker_args=--env PLACE=inside", "--values", "a,b", "--max-workers", "1"]
+    flags += [f"--option={key}={value}" for key, value in PATIENT.items()]
+    command = [user.python, "-m", "dask_vmprovider.cli", "batch", "--cloud", "ec2", *flags]
+    subprocess.run([*command, "--", "job.sh", "{}"], cwd=tmp_path, check=True)
+
+    found = outcomes(tmp_path / "results")
+    assert {key: text_of(each) for key, each in found.items()} == {
+        key: f"{key} inside\n" for key in "ab"
+    }
+    assert (found["b"]["folder"] / "files/out").read_bytes() == bytes(1_000_000)
+    assert cloud.vms == []
 
 
 @pytest.mark.parametrize("cloud", ["ec2"], indirect=True)

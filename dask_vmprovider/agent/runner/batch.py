@@ -54,15 +54,19 @@ class Driver:
         self._had_workers = time.monotonic()
         self._threads = 0
         self._news = asyncio.Event()
+        self._trial: Future[None] | None = None
 
     async def run(self) -> bool:
         """Whether every task has succeeded."""
         if sys.platform != "win32":
             loop = asyncio.get_running_loop()
-            loop.add_signal_handler(signal.SIGTERM, self._stop, "it was told to stop")
+            loop.add_signal_handler(signal.SIGTERM, self._stop, protocol.CLUSTER_ENDED)
         self._client.subscribe_topic(self._id, self._on_event)
         await self._save()  # a bucket that cannot be written must not cost any work
         self._outbox.show(self._progress)
+        if url := self._settings["results"]:  # the workers may have other rights than this VM
+            trial = functools.partial(results.store, url, {protocol.BATCH_LOG: b""})
+            self._trial = self._client.submit(trial, key="write-to-the-results", retries=2)
         looked = saved = logged = time.monotonic()
         while not self._progress["stopped"]:
             await self._fill()
@@ -94,6 +98,13 @@ class Driver:
         self._progress["stopped"] = reason
 
     async def _fill(self) -> None:
+        if self._trial:
+            if self._trial.status == "error":
+                error = self._mask(repr(await self._trial.exception()))
+                self._stop(f"the workers cannot write to the results: {error}")
+            if self._trial.status != "finished":
+                return
+            self._trial = None
         tasks, self._again = self._again, []
         if self._has_more and len(self._pending) + _CHUNK <= max(_WINDOW, 2 * self._threads):
             fresh = list(itertools.islice(self._inputs, _CHUNK))
@@ -120,10 +131,22 @@ class Driver:
                 delivery["replaces"] = outcome["name"]
                 self._outbox.add(delivery)
             self._count(outcome["name"], outcome["status"])
+            if "discarded" in outcome and not self._progress["note"]:
+                self._note_lack_of_files(outcome["discarded"])
         except OSError as error:
             self._stop(f"the scheduler's VM cannot save a result: {error}")
         if not self._pending:
             self._news.set()
+
+    def _note_lack_of_files(self, discarded: list[str]) -> None:
+        if discarded:
+            note = f"A task wrote {', '.join(discarded)}, and --pull names none of that to keep."
+        elif self._settings["pull"]:
+            note = "A task succeeded, and wrote no file that --pull names."
+        else:
+            return
+        self._progress["note"] = self._mask(note)
+        self._log(note)
 
     def _retry(self, failed: tuple[str, Any, bool, int], status: TaskStatus) -> None:
         self._progress["retried"] += 1
@@ -185,6 +208,7 @@ class Driver:
         first, *rest = map(self._mask, said.splitlines())
         status: TaskStatus = {
             "input": value,
+            "generation": self._progress["generation"],
             "exit_status": None,
             "error": first,
             "attempts": attempt,

@@ -49,6 +49,8 @@ def run(task: str, *, job: str, settings: BatchSettings) -> None:
         outcome: dict[str, Any] = {"name": name, "status": status}
         if not status["error"] or attempt > settings["retries"]:
             outcome["delivery"] = _deliver(job, settings, name, status, files, has_run_before)
+        if not status["error"] and not any(each.startswith("files/") for each in files):
+            outcome["discarded"] = slot.written()
         worker.log_event(job, json.dumps(outcome))
     finally:
         slot.clean()
@@ -104,6 +106,7 @@ class _Slot:
             files.update({f"files/{each}": path for each, path in pulled.items()})
         status: TaskStatus = {
             "input": value,
+            "generation": settings["progress"]["generation"],
             "exit_status": shell_status(code),
             "error": error,
             "attempts": attempt,
@@ -112,6 +115,11 @@ class _Slot:
             "last_lines": self._last_lines() if error else [],
         }
         return status, files
+
+    def written(self) -> list[str]:
+        """Some of the names that the task has added to its folder."""
+        names = set(os.listdir(self._work)) - self._placed.keys() - self._folders
+        return sorted(names - {"__pycache__"})[:5]
 
     def clean(self) -> None:
         """Leave nothing of a task for the next one."""

@@ -135,8 +135,20 @@ class ScriptMethods(Base[IsAsync]):
         ----------
         command
             A program and its arguments, which no shell reads. A local script that it runs is sent.
-        files, pull, results, output, keep_warm, adapt, **options
+        files
+            Files, folders and globs to put into its working folder.
+        pull
+            Globs of result files, relative to that folder.
+        results
+            The folder or URL that they go to. By default "results".
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        keep_warm
             As for ``run_script``.
+        adapt
+            The fewest and the most worker VMs, for a command that uses Dask.
+        **options
+            Cluster options, as for ``run_script``.
 
         Returns
         -------
@@ -166,8 +178,20 @@ class ScriptMethods(Base[IsAsync]):
         ----------
         command
             A program and its arguments, which no shell reads. A local script that it runs is sent.
-        files, pull, results, output, keep_output, adapt, **options
+        files
+            Files, folders and globs to put into its working folder.
+        pull
+            Globs of result files, relative to that folder.
+        results
+            The URL that they go to.
+        output
+            An fsspec URL, under which ``stdout``, ``stderr`` and ``status`` are stored too.
+        keep_output
             As for ``start_script``.
+        adapt
+            The fewest and the most worker VMs, for a command that uses Dask.
+        **options
+            Cluster options, as for ``start_script``.
 
         Returns
         -------
