@@ -28,7 +28,7 @@ def measure(kind, boot, rounds):
         assert int(ran) == number
         return float(reached) - began
 
-    with make_cloud(kind, latency=0.1, boot_delay=boot) as cloud:
+    with make_cloud(kind, latency=0.1, boot_seconds=boot) as cloud:
         os.environ.update(cloud.environ())
         try:
             first = until_command(0)
