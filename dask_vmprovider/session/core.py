@@ -23,6 +23,7 @@ from dask_vmprovider.controller.calls import Caller
 from dask_vmprovider.controller.core import Controller, Role
 from dask_vmprovider.controller.loop import ControlLoop
 from dask_vmprovider.controller.snapshot import Snapshot
+from dask_vmprovider.environment.versions import refuse_other_dask
 from dask_vmprovider.errors import ConfigurationError, QuotaError, RecordError, VMProviderError
 from dask_vmprovider.model import Offering
 from dask_vmprovider.options.cluster import Options
@@ -177,6 +178,7 @@ class Session:
             code.cwd,
             code.sent if reuse else None,
         )
+        refuse_other_dask(resolved)
         for note in resolved.notes:
             self.listener.say(note)
         return bundle.Payload.of(resolved, self.options.max_bundle_size)

@@ -22,7 +22,7 @@ from dask_vmprovider.model import VM, WORKER, ClusterIdentity, Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import offerings
 from dask_vmprovider.provider import Provider, Site
-from dask_vmprovider.session import close, finding, groups, notices, reaper, waits
+from dask_vmprovider.session import checkpoints, close, finding, groups, notices, reaper, waits
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.forwarding import Forwarder
 from dask_vmprovider.session.handshake import Handshake
@@ -61,6 +61,7 @@ def start(session: Session) -> None:
         session.check()
         _start(session)
         session.move(Phase.RUNNING)
+        checkpoints.start(session)
     except BaseException as error:
         reason = error.summary if isinstance(error, VMProviderError) else repr(error)
         if session.phase is Phase.STARTING and close.may_have_created(session):

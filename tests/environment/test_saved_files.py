@@ -76,6 +76,14 @@ def test_another_dask_is_refused_before_a_vm_is_paid_for():
             refuse_other_dask(environment(**target))
 
 
+@pytest.mark.slow
+def test_a_start_with_another_dask_launches_nothing(start_cloud):
+    cloud = start_cloud("ec2", guests="none")
+    with pytest.raises(ConfigurationError, match=r"asks for dask 2025\.5\.1"):
+        EC2Cluster(pip=["dask==2025.5.1"], boot_timeout=2)
+    assert cloud.machines == []
+
+
 def test_a_files_name_is_never_taken_for_a_packages(index, laptop, tmp_path):
     index.add("six"), index.add("toolz")
     write(tmp_path, {"requirements.txt": "six\n", "my deps/A,B.TXT": "six\n"})
