@@ -164,7 +164,9 @@ def _rows(file: TextIO, what: str) -> Iterator[dict[str, str]]:
                 continue
             if len(cells) != len(columns):
                 raise csv.Error(f"it has {len(cells)} values, and the header has {len(columns)}")
-            # A column with no name is a spreadsheet's padding, or the index of pandas.
+            # A column with no name is the index of pandas, or a spreadsheet's padding.
+            if any(cell and not name for name, cell in zip(columns[1:], cells[1:], strict=True)):
+                raise csv.Error("it has a value in a column that the header does not name")
             yield {name: cell for name, cell in zip(columns, cells, strict=True) if name}
     except csv.Error as error:
         raise ConfigurationError(

@@ -64,8 +64,9 @@ def test_a_table_reads_as_the_clean_one(text):
         ("rows.csv", "a,b\n1,2\n1,2,3\n", "Line 3 of rows.csv.*3 values"),
         ("rows.csv", "a,A\n1,2\n", "Line 1 of rows.csv.*same name"),
         ("rows.csv", 'a,b\n"1,2\n', "Line 2 of rows.csv"),
+        ("rows.csv", "My title,\na,b\n1,2\n", "Line 2 of rows.csv.*does not name"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_is_unclear_is_named(name, data, cause):
     with pytest.raises(ConfigurationError, match=cause):

@@ -31,6 +31,15 @@ RESULTS = {
     "logs('a', follow=True, nodes='worker-0', since='1 hour')": "LogStream",
     "run_script('a.py', ['-v'], adapt=(0, 4), spot=True)": "int",
     "start_script('a.py', keep_output='1 hour')": "StartedScript",
+    "run_command(['ls'], pull='*.csv', keep_warm='1 hour')": "int",
+    "start_command(['ls'])": "StartedScript",
+    "notebook(port=8888)": "Notebook",
+    "run_batch(['echo', '{}'], range(3), retries=1)": "BatchStatus",
+    "start_batch(['echo', '{}'], 'list.txt')": "BatchStatus",
+    "has_batch('a')": "bool",
+    "batch_status('a')": "BatchStatus",
+    "wait_batch('a', timeout='1 hour')": "BatchStatus",
+    "batch_log('a')": "str",
     "has_script('a')": "bool",
     "script_output('a', follow=True, timeout='1 hour')": "int | None",
     "dashboard('a', port=8787)": "Tunnel",
@@ -52,9 +61,9 @@ from typing import Any, Literal, assert_type
 
 from dask_vmprovider import Manager
 from dask_vmprovider.abilities import Finding
-from dask_vmprovider.manage import LogStream, Tunnel
+from dask_vmprovider.manage import LogStream, Notebook, Tunnel
 from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Preempted, StartedScript
-from dask_vmprovider.manage.views import SmokeTest, Spend, Summary, Utilization
+from dask_vmprovider.manage.views import BatchStatus, SmokeTest, Spend, Summary, Utilization
 from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.provider import Site
 from dask_vmprovider.session.groups import Plan
