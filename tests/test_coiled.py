@@ -61,7 +61,7 @@ def test_machine_types_tags_and_regions_are_each_clouds_own():
         (EC2Cluster, {"worker_cpu": [2, 8]}, "takes no range"),
         (EC2Cluster, {"scheduler_memory": ["2GiB", "4GiB"]}, "takes no range"),
         (EC2Cluster, {"package_sync": ["numpy"]}, "package_sync_only"),
-        (EC2Cluster, {"jupyter": True}, "nothing like it"),
+        (EC2Cluster, {"jupyter": True}, "dask-vm notebook"),
         (EC2Cluster, {"workspace": "team"}, "Coiled's service"),
         (EC2Cluster, {"credentials": {"key": "hunter2"}}, "forward_credentials=True.$"),
         (EC2Cluster, {"n_workers": [20, 2]}, "minimum first"),

@@ -40,6 +40,7 @@ def test_four_workers_with_every_default(cloud, name):
     assert run_on(cloud, f"examples/{name}.py").splitlines() == [SUM, "VMs that did the work: 4"]
 
 
+@pytest.mark.slow
 def test_the_dataframe_example_with_the_example_yaml():
     config = {"DASK_CONFIG": ROOT / "examples/vmprovider.yaml"}
     printed = run_on("gce", "examples/dataframe.py", **FROM_THE_IMAGE, **config)
@@ -47,10 +48,12 @@ def test_the_dataframe_example_with_the_example_yaml():
     assert re.search(r"cost: \$[\d.]+ so far, \$[\d.]+ an hour", printed)
 
 
+@pytest.mark.slow
 def test_the_adaptive_spot_example():
     assert run_on("ec2", "examples/adaptive_spot.py", **FROM_THE_IMAGE) == "pi: 3.14\n"
 
 
+@pytest.mark.slow
 def test_the_gpu_example(stand_in_gpus):
     os.environ["PATH"] = stand_in_gpus(2)
     printed = run_on("gce", "examples/gpu.py", **FROM_THE_IMAGE)

@@ -81,7 +81,6 @@ def test_a_browser_runs_a_cell_on_the_cluster_and_its_save_comes_back(start_clou
     assert_nothing_left(cloud)
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*has changed here too")
 def test_it_needs_its_token_keeps_local_work_and_sends_the_last_save(local):
     Path("a.py").write_text("sent")

@@ -218,6 +218,7 @@ def test_the_start_replaces_vms_until_its_share_has_joined(cloud, launch):
     assert "before it joined" in str(cluster.errors[0])
 
 
+@pytest.mark.slow
 def test_a_start_with_some_workers_warns_why_the_rest_are_missing(cloud, launch):
     cloud.capacity[("on-demand",)] = 2
     with pytest.warns(VMProviderWarning, match=r"(?s)1 of 3 workers.*(apacity|available)"):

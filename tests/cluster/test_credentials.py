@@ -9,6 +9,7 @@ from dask_vmprovider.errors import InstallError
 from tests.kit import until
 
 
+@pytest.mark.slow
 def test_forwarded_credentials_read_a_private_bucket_and_are_renewed(start_cloud, launch):
     def read():
         import boto3

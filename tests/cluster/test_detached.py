@@ -102,6 +102,7 @@ def test_a_missing_permission_is_named_before_the_hand_over(cloud, launch):
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_a_failing_script_gives_its_status_and_traceback(cloud, launch, tmp_path, capsys):
     script = tmp_path / "bad.py"
     script.write_text("import sys\nprint(sys.argv[1:])\n1 / 0")
@@ -119,6 +120,7 @@ def test_a_failing_script_gives_its_status_and_traceback(cloud, launch, tmp_path
     until(lambda: cloud.vms == [])
 
 
+@pytest.mark.slow
 def test_the_next_attach_removes_the_role_of_a_cluster_that_ended_by_itself(start_cloud, launch):
     cloud = start_cloud("ec2")
     launch(cloud, name="brief", detached=True, idle_timeout=10).detach()

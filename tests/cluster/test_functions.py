@@ -13,6 +13,7 @@ from tests import kit
 from tests.kit import assert_nothing_left, until
 
 
+@pytest.mark.slow
 def test_a_function_starts_grows_stays_warm_and_goes(cloud, launch):
     @dask_vmprovider.function(
         cloud=cloud.kind, memory="30 GiB", max_workers=2, keep_warm=4, **kit.CHEAP

@@ -14,6 +14,7 @@ def test_shell_lines_are_refused():
         LocalVMCluster(extra_bootstrap=["true"])
 
 
+@pytest.mark.slow
 def test_a_detached_rehearsal_pauses_resumes_and_runs_a_script(launch, tmp_path, capsys):
     cluster = launch("local", n_workers=1, detached=True)
     with pytest.warns(VMProviderWarning, match="results in memory"):

@@ -70,6 +70,7 @@ def test_an_unknown_price_stays_unknown_and_refuses_a_cap(cloud):
     assert cloud.machines == []
 
 
+@pytest.mark.slow
 def test_the_cost_follows_the_clouds_own_record(cloud, launch):
     cluster = launch(cloud, n_workers=2, spot=True)
     cloud.preempt(cloud.worker_vms[0])
@@ -88,6 +89,7 @@ def test_the_cost_follows_the_clouds_own_record(cloud, launch):
     assert cluster.cost.hourly == 0
 
 
+@pytest.mark.slow
 def test_max_cost_ends_the_guests_with_the_client_killed(cloud, launch):
     # A dollar a second for each VM, and so forty seconds' worth for the two.
     options = {"n_workers": 1, "max_cost": 80, "prices": own_prices(cloud, 3600)}

@@ -229,6 +229,7 @@ def test_processes_share_a_vm_and_are_counted_as_one(cloud, launch):
     assert len(cloud.machines) == 3
 
 
+@pytest.mark.slow
 def test_adaptive_grows_the_group_that_has_what_tasks_ask_for(cloud, launch, caplog):
     cluster = launch(cloud)
     large = {kit.MACHINE_OPTION[cloud.kind]: kit.LARGE_TYPE[cloud.kind]}

@@ -75,6 +75,7 @@ def test_a_failed_launch_is_raised_by_the_next_wait_and_names_are_never_reused(c
     assert len(names) == len(set(names)) == 7
 
 
+@pytest.mark.slow
 def test_a_vm_that_never_joins_is_replaced_under_adapt(cloud, launch):
     cluster = launch(cloud, boot_timeout=15)
     cluster.adapt(minimum=1, maximum=1)

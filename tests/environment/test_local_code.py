@@ -117,6 +117,7 @@ def test_a_huge_module_is_refused_or_left_out_without_being_read(laptop, tmp_pat
         laptop.resolve(package_sync_ignore="big")
 
 
+@pytest.mark.slow
 def test_a_huge_file_of_settings_is_refused_without_being_read(laptop):
     with little_memory():
         for option, name in (("pip", "data.txt"), ("conda", "data.yml")):

@@ -80,6 +80,7 @@ def test_the_boot_fails_with_the_client_gone(cloud, tmp_path):
 
 @real_workers
 @pytest.mark.usefixtures("launch")
+@pytest.mark.slow
 def test_the_client_sleeps_for_less_than_the_timeout(cloud):
     body = """
     with Cluster(n_workers=1, no_client_timeout=40) as cluster, cluster.get_client() as client:
@@ -128,9 +129,10 @@ def test_the_cluster_is_idle(cloud, launch, capsys):
     said = capsys.readouterr().err
     assert "after 10 minutes with no client, or 5 seconds idle, or 7 days in all" in said
     until(lambda: not cloud.vms, 5 + SLACK)
-    for call in (cluster.get_logs, cluster.adapt, lambda: cluster.scale(1)):
+    for call in (cluster.adapt, lambda: cluster.scale(1)):
         with pytest.raises(errors.ClusterEndedError, match=r"idle for 5 seconds \(idle_timeout\)"):
             call()
+    assert "starting the scheduler" in cluster.get_logs()["Scheduler"]
     assert_nothing_left(cloud)
 
 

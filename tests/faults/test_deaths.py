@@ -1,5 +1,6 @@
 """Workers that really die, on a cluster: the one message that says why."""
 
+import functools
 import os
 import re
 import resource
@@ -15,6 +16,12 @@ from tests.kit import until
 
 AT_ONCE = {"distributed.scheduler.allowed-failures": 0}
 SECRET = "hunter2-token"
+
+
+@pytest.fixture
+def launch(launch):
+    """With a nanny, as users have by default."""
+    return functools.partial(launch, worker_class="distributed.Nanny")
 
 
 @pytest.fixture
@@ -139,6 +146,10 @@ def test_restarts_and_scaling_down_under_a_running_task_are_no_failures(launch):
         future = start_a_task()
         client.restart()
         future = start_a_task()
+        # A VM that is deleted undrained is one lost worker to Dask, which by default allows three.
+        client.run_on_scheduler(
+            lambda dask_scheduler: setattr(dask_scheduler, "allowed_failures", 1)
+        )
         cluster.scale(0, force=True)
         until(lambda: not client.nthreads() and not cluster.workers)
         cluster.scale(1)

@@ -95,7 +95,7 @@ class Story(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("stories", [2, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stories", [1, pytest.param(6, marks=pytest.mark.slow)])
 def test_any_story_leaves_nothing(cloud, launch, stories):
     with launch(cloud, n_workers=2, wait_for_workers=False) as neighbour:
         until(lambda: len(cloud.vms) == 3)

@@ -119,6 +119,7 @@ async def test_the_documented_labextension_factory_and_its_dashboard(start_cloud
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs(local, tmp_path):
     for name, value in CHEAP.items():
         if name != "progress":

@@ -2,6 +2,7 @@
 
 import socket
 
+import pytest
 from distributed import get_worker
 
 from dask_vmprovider.boot.cloudinit import Boot
@@ -18,6 +19,7 @@ def hosts_that_run_tasks(client):
     return set(client.gather(tasks))
 
 
+@pytest.mark.slow
 def test_a_job_runs_on_every_host_of_a_slice_and_a_lost_host_replaces_it(start_cloud):
     cloud = start_cloud("gce")
     options = {"tpu_type": "v5p-16", **cloud.controller_options(), **CHEAP}
