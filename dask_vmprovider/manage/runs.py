@@ -117,17 +117,23 @@ def has_workers(account: Account, adapt: tuple[int, int] | None) -> bool:
     return bool(adapt or account.options.n_workers or account.options.adapt_range)
 
 
-def on_one_vm(account: Account, refuses_spot: bool = True) -> Account:
-    """The machine that is asked for the workers goes to the only VM there is."""
+def on_one_vm(account: Account, is_strict: bool = True) -> Account:
+    """The machine that is asked for the workers goes to the only VM there is.
+
+    Scripts have always been allowed options for workers that they lack, and so are not strict.
+    """
     known = account.cloud.options_class
     stated = known.parsed(account.given)
     if stated.get("spot_policy", "on-demand") != "on-demand":
         cause = "With no workers there is only the scheduler's VM, which is never a spot VM."
         remedy = "Drop the option, or use `dask-vm batch`, whose tasks run on the workers."
-        if refuses_spot:
+        if is_strict:
             raise ConfigurationError(cause, remedy)
         notices.warn(f"{cause} {remedy}")
     moved = one_vm.scheduler_like_workers(known, stated)
+    if moved and not is_strict and one_vm.sizes_scheduler(known, stated):
+        notices.warn("With no workers, only the options for the scheduler's machine have effect.")
+        return account
     for name in moved.keys() & stated.keys():
         raise ConfigurationError(
             f"With no workers, {name} and its form for the workers both choose the one VM.",
@@ -189,7 +195,7 @@ def _checked(account: Account, request: Request) -> tuple[Account, Program]:
     """Checked now, before anything is billed."""
     account = account.with_options(request.options)
     if not has_workers(account, request.adapt):
-        account = on_one_vm(account, refuses_spot=request.script is None)
+        account = on_one_vm(account, is_strict=request.script is None)
     if request.script is not None:
         words = parse.many(lambda each: each, commas=False)(request.words)
         return account, programs.of_script(request.script, words, request.files, account.options)

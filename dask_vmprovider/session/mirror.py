@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO, TypeVar
 
 from dask_vmprovider._support.files import sha256_of
@@ -116,7 +116,7 @@ class Mirror:
             name.startswith("/")
             or "\0" in name
             or ".." in parts
-            or (os.name == "nt" and (set(name) & set(":\\") or PureWindowsPath(name).is_reserved()))
+            or (os.name == "nt" and set(name) & set(":\\"))
         )
         folders = itertools.accumulate(parts[:-1], Path.joinpath, initial=self.root)
         if not is_plain or any(map(os.path.islink, folders)):

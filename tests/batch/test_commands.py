@@ -65,6 +65,16 @@ def test_a_mistake_is_refused_before_any_vm(start_cloud, vm, words, cause):
     assert cloud.machines == []
 
 
+@pytest.mark.slow
+def test_a_script_with_no_workers_may_still_have_options_for_them(start_cloud, vm):
+    cloud = start_cloud("ec2")
+    Path("job.py").write_text("print(42)")
+    flags = ("--spot", "--worker-cpu", 16, "-o", "scheduler_instance_type=m6i.2xlarge")
+    done = vm("run", "--cloud", "ec2", *CHEAP_FLAGS, *flags, "job.py")
+    assert (done.stdout, done.stderr.count("Warning: With no workers")) == ("42\n", 2)
+    assert [machine.machine_type for machine in cloud.machines] == ["m6i.2xlarge"]
+
+
 def test_a_warm_vm_is_reused_gets_what_changed_and_then_goes(local, vm, folder):
     write(folder, {"code/job.py": "import rate; print(rate.rate, open('a').read())", "a": "1"})
     write(folder, {"code/rate.py": "rate = 1"})
