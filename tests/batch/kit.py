@@ -1,6 +1,8 @@
 """What the tests of batches and commands share."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 from tests.front.kit import CHEAP_FLAGS
@@ -16,6 +18,13 @@ AWKWARD = [
     "../../outside",
     "a\\b {} * [x]",
 ]
+
+
+def in_a_terminal(*words):
+    """Start the command line so that it hears Ctrl-C, which a background job's children do not."""
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    code += "from dask_vmprovider.cli import main; main()"
+    return subprocess.Popen([sys.executable, "-c", code, *words], stdout=subprocess.PIPE, text=True)
 
 
 def outcomes(results="results"):

@@ -3,15 +3,13 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 from dask_vmprovider import Manager
-from tests.batch.kit import AWKWARD, LOCAL
+from tests.batch.kit import AWKWARD, LOCAL, in_a_terminal
 from tests.environment.kit import write
 from tests.front.kit import CHEAP_FLAGS
 from tests.kit import LARGE_TYPE, assert_nothing_left, until
@@ -112,9 +110,8 @@ def test_a_warm_vm_gets_changed_modules_and_is_replaced_once_it_has_gone(local, 
 
 @pytest.mark.slow
 def test_ctrl_c_ends_the_command_and_its_children_and_keeps_the_warm_vm(local):
-    run = [sys.executable, "-m", "dask_vmprovider.cli", "run", *LOCAL, "--name", "lab"]
-    run += ["--keep-warm", "1h", "--", "sh", "-c", "sleep 600 & echo $!; wait"]
-    with subprocess.Popen(run, stdout=subprocess.PIPE) as client:
+    flags = (*LOCAL, "--name", "lab", "--keep-warm", "1h")
+    with in_a_terminal("run", *flags, "--", "sh", "-c", "sleep 600 & echo $!; wait") as client:
         child = psutil.Process(int(client.stdout.readline()))
         client.send_signal(signal.SIGINT)
         assert client.wait(60) == 130

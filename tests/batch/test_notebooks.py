@@ -4,8 +4,6 @@ import asyncio
 import json
 import signal
 import socket
-import subprocess
-import sys
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -16,6 +14,7 @@ import pytest
 from tornado.websocket import websocket_connect
 
 from dask_vmprovider.errors import ClusterEndedError
+from tests.batch.kit import in_a_terminal
 from tests.front.test_watching import CHROMIUM, QUIET
 from tests.kit import assert_nothing_left, until
 
@@ -56,9 +55,8 @@ def test_a_browser_runs_a_cell_on_the_cluster_and_its_save_comes_back(start_clou
     source = "import rates, distributed\n"
     source += "print('answer', distributed.Client().submit(rates.triple, 14).result())"
     save_book("study.ipynb", source)
-    command = [sys.executable, "-m", "dask_vmprovider.cli", "notebook", "--cloud", "ec2"]
-    command += ["--no-open", "--cpu", "8", "-o", "package_sync_only=dask"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as client:
+    flags = ("--cloud", "ec2", "--no-open", "--cpu", "8", "-o", "package_sync_only=dask")
+    with in_a_terminal("notebook", *flags) as client:
         try:
             url = client.stdout.readline().strip()
             with sync_playwright() as playwright:

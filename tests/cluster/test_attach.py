@@ -49,6 +49,7 @@ def test_a_second_process_takes_up_what_the_first_left(cloud, launch):
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_two_attached_objects_agree_on_the_size(cloud, launch):
     founder = launch(cloud, n_workers=1)
     with attach(cloud, founder.name) as visitor:

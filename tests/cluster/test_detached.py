@@ -132,6 +132,7 @@ def test_the_next_attach_removes_the_role_of_a_cluster_that_ended_by_itself(star
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_a_running_script_holds_off_the_idle_timeout(launch, tmp_path):
     script = tmp_path / "slow.py"
     script.write_text("import sys, time\ntime.sleep(8)\nsys.exit(7)")

@@ -135,6 +135,7 @@ def test_a_busy_vm_is_kept_with_a_warning_until_it_is_forced(launch, caplog):
 
 
 @pytest.mark.parametrize("kind", ["ec2", "gce"])
+@pytest.mark.slow
 def test_quick_changes_of_mind_end_at_the_last_one(kind, start_cloud, launch):
     cloud = start_cloud(kind, guests="scheduler", latency=0.05)
     cloud.listing_lag = 1

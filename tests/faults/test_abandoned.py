@@ -55,6 +55,7 @@ def test_the_client_is_killed_and_the_scheduler_is_lost(cloud):
 
 @real_workers
 @pytest.mark.usefixtures("launch")
+@pytest.mark.slow
 def test_the_bundle_never_arrives(cloud):
     options = "n_workers=1, boot_timeout=3, allow_ingress_from='198.51.100.0/24'"
     with script(cloud, f"Cluster({options})"):

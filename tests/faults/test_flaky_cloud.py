@@ -43,6 +43,7 @@ def test_an_outage_outlasts_the_retries(cloud, launch):
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_new_vms_are_missing_from_listings(cloud, launch):
     with launch(cloud) as cluster:
         cloud.listing_lag = 4

@@ -103,6 +103,7 @@ def test_logs_are_filtered_keep_no_secret_and_outlive_their_vm(cloud, launch, ca
 
 
 @real_workers
+@pytest.mark.slow
 def test_a_task_floods_the_log(cloud, launch):
     def flood():
         sys.stderr.write(("\N{SNOWMAN}" * 3000 + "\n") * 3000 + "the last line\n")
