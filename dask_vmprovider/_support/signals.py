@@ -41,7 +41,8 @@ def handle_in_thread(number: int, handler: Callable[[int], None]) -> None:
 def act_by_default(number: int) -> None:
     """End the process as the signal would have."""
     faulthandler.unregister(number)
-    os.kill(os.getpid(), number)
+    # To this thread: one for the process would merge with a repeat that is pending, and come late.
+    signal.raise_signal(number)
     os._exit(128 + number)  # the first process of a container is spared default actions
 
 
