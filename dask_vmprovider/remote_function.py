@@ -94,12 +94,8 @@ def function(
         settings["idle_timeout"] = warm + 60
     if parsed.worker_options["nthreads"] == parsed.processes == 1:
         settings["dask_config"] = {**_ALL_CORES, **parsed.dask_config}
-    if _fits_on_scheduler(parsed, options):
-        stated = {
-            name: getattr(parsed, name) for name in parsed.declarations() if parsed.is_stated(name)
-        }
-        settings |= one_vm.scheduler_like_workers(type(parsed), stated)
-        settings |= {"n_workers": 0, "worker_on_scheduler": True}
+    if (machine := _scheduler_as_worker(parsed, options)) is not None:
+        settings |= {**machine, "n_workers": 0, "worker_on_scheduler": True}
         most -= 1
     else:
         settings.setdefault("n_workers", 1)
@@ -107,16 +103,18 @@ def function(
     return lambda local: RemoteFunction(local, pool, tries)
 
 
-def _fits_on_scheduler(parsed: Options, given: Mapping[str, Any]) -> bool:
-    """Whether the scheduler's VM can be just like a worker's, and nothing else was asked of it."""
-    stated = dict.fromkeys(filter(parsed.is_stated, parsed.declarations()))
+def _scheduler_as_worker(parsed: Options, given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The options that make the scheduler's VM just like a worker's, or None if it cannot be."""
+    known = type(parsed)
+    stated = {n: getattr(parsed, n) for n in parsed.declarations() if parsed.is_stated(n)}
     if given.keys() & {"n_workers", "worker_on_scheduler"}:
-        return False
-    if one_vm.sizes_scheduler(type(parsed), stated) or parsed.processes > 1:
-        return False
-    like = one_vm.scheduler_like_workers(type(parsed), {n: getattr(parsed, n) for n in stated})
-    both = parsed.overridden(type(parsed).parsed(like))
-    return both.shape(SCHEDULER) == both.shape(WORKER) and both.shape(WORKER).gpus <= 1
+        return None
+    if one_vm.sizes_scheduler(known, stated) or parsed.processes > 1:
+        return None
+    like = one_vm.scheduler_like_workers(known, stated)
+    both = parsed.overridden(known.parsed(like))
+    is_alike = both.shape(SCHEDULER) == both.shape(WORKER) and both.shape(WORKER).gpus <= 1
+    return like if is_alike else None
 
 
 class RemoteFunction(Generic[P, T]):

@@ -333,7 +333,6 @@ class JobOutput(TypedDict):
     status: int | None
     results: str
     """In base64, like the two streams. This and what follows are since version 2."""
-    driver: str | None
     progress: dict[str, Any]
 
 

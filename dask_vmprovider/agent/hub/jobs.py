@@ -98,7 +98,6 @@ class Jobs:
             "stderr": texts["stderr"],
             "results": texts["results"],
             "status": status,
-            "driver": self._jobs[job_id][0].get("driver"),
             "progress": self._progress(job_id),
         }
 

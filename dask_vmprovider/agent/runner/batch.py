@@ -237,12 +237,13 @@ class Driver:
         print(time.strftime("%H:%M:%S", time.gmtime()), text, flush=True)
 
     async def _save(self) -> None:
+        if not self._settings["results"]:  # the client writes them into its folder
+            return
         files: results.Files = {
             protocol.BATCH_LOG: (self._folder / "stdout").read_bytes(),
             protocol.BATCH_SUMMARY: json.dumps(self._progress, indent=1).encode(),
         }
-        if self._settings["results"]:
-            await _in_thread(results.store, self._settings["results"], files)
+        await _in_thread(results.store, self._settings["results"], files)
 
 
 def _in_thread(*call: Any) -> asyncio.Future[Any]:
