@@ -37,8 +37,9 @@ def save(code: bytes) -> None:
     part.replace(AGENT)
 
 
-def pull() -> None:
+def pull() -> http.client.HTTPSConnection | None:
     said, pause = "", 0.1
+    TLS.set_ecdh_curve("prime256v1")
     while waiting():
         hub = http.client.HTTPSConnection(
             BOOT["hub"], BOOT["port"], timeout=10, source_address=(ADDRESS, 0), context=TLS
@@ -49,14 +50,15 @@ def pull() -> None:
             if reply.status != 200:
                 raise OSError(reply.reason)
             save(reply.read())
+            return hub
         except (OSError, http.client.HTTPException) as error:
+            hub.close()
             if str(error) != said:
                 said = str(error)
                 print(f"dask-vm: no answer yet from the hub at {hub.host}: {said}", flush=True)
             time.sleep(pause)
-            pause = min(pause * 1.1, 2)
-        finally:
-            hub.close()
+            pause = min(pause * 1.1, 1)
+    return None
 
 
 def receive(raw: socket.socket) -> None:
@@ -82,9 +84,10 @@ def listen() -> None:
                 threading.Thread(target=receive, args=server.accept()[:1], daemon=True).start()
 
 
-if not AGENT.exists():
-    (pull if BOOT["hub"] else listen)()
+connection = None if AGENT.exists() else (pull if BOOT["hub"] else listen)()
 if not AGENT.exists():
     sys.exit("dask-vm: the bundle never arrived")
 sys.path[0] = str(AGENT)
-importlib.import_module("dask_vm_agent.main").main(HOME)
+agent: Any = importlib.import_module("dask_vm_agent.main")
+agent.stub_connection = connection  # no argument, since an older agent takes none
+agent.main(HOME)

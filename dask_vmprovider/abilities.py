@@ -73,6 +73,37 @@ class Quotas(Protocol):
 
 
 @runtime_checkable
+class CapacityAdvice(Protocol):
+    def obtainability(
+        self, offerings: Sequence[Offering], shape: Shape, count: int
+    ) -> Mapping[Offering, float]:
+        """From 0 to 1, how likely ``count`` VMs are to be had on the shape's first market.
+
+        Leaves out what the cloud does not say, and never raises for that. Needs no ``prepare``.
+        """
+
+
+@dataclass(frozen=True)
+class Bucket:
+    regions: tuple[str, ...]
+    """Where VMs read it most cheaply, best first."""
+    place: str
+    """For people, as the end of "it is in"."""
+
+
+@runtime_checkable
+class Buckets(Protocol):
+    def locate_bucket(self, url: str) -> Bucket:
+        """Raises ``PermissionDeniedError`` if it exists, but the cloud will not say where."""
+
+    def read_price(self, bucket: Bucket, region: str) -> float:
+        """About what a GB costs that VMs in a region read from it, in USD. Calls nothing."""
+
+    def bucket_advice(self) -> str:
+        """A line, if the VMs' way to this cloud's buckets costs more than it need."""
+
+
+@runtime_checkable
 class Pausing(Protocol):
     def stop(self, vms: Sequence[VM]) -> None:
         """Start stopping the VMs, and keep their disks. They then list as STOPPED."""

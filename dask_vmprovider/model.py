@@ -5,7 +5,7 @@ from __future__ import annotations
 import getpass
 import re
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -88,6 +88,14 @@ class Shape:
     """In GB."""
     extras: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """Settings that only the cloud's own provider understands. JSON."""
+    local_ssd: bool | None = None
+    """True asks for local NVMe disks, and False leaves alone those that a machine has."""
+    disk_throughput: int | None = None
+    """The boot disk's, in MiB/s."""
+    queue_timeout: float | None = None
+    """Seconds for which one request may wait in the cloud's queue."""
+    queue_attempts: int = 0
+    """How many such requests are made in a row, before the group gives up."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +134,8 @@ class Offering:
     """More than one for a TPU slice. The other figures are one host's."""
     burstable: bool = False
     """Its cores are shared or rationed, so it is used only when named."""
+    local_ssd: int = 0
+    """GB of local NVMe disks, built in or attached."""
 
     def __str__(self) -> str:
         return f"{'spot ' if self.spot else ''}{self.machine_type} in {self.zone}"
@@ -221,6 +231,11 @@ class VM:
 
     def __str__(self) -> str:
         return f"VM {self.name} in {self.zone}"
+
+
+def newest_scheduler(vms: Iterable[VM]) -> VM | None:
+    """A cluster that has passed a region by may still be listed with its scheduler there."""
+    return max((vm for vm in vms if vm.group == SCHEDULER), key=lambda vm: vm.created, default=None)
 
 
 @dataclass(frozen=True)

@@ -193,7 +193,7 @@ class RemoteFunction(Generic[P, T]):
         **kwargs
             Keyword arguments for every call. With ``return_exceptions=True``, the exception of a
             call that fails takes the place of its result, unless the function itself has a
-            parameter of that name.
+            parameter of that name, or takes any keyword.
 
         Returns
         -------
@@ -233,6 +233,7 @@ class RemoteFunction(Generic[P, T]):
 
 def _has_parameter(local: Callable[..., Any], name: str) -> bool:
     try:
-        return name in inspect.signature(local).parameters
+        parameters = inspect.signature(local).parameters.values()
     except ValueError:  # a built-in function
         return False
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)

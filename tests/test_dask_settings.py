@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import time
 import warnings
 
 import dask
@@ -127,10 +128,12 @@ def test_the_scheduler_has_its_settings_and_a_short_idle_timeout_is_the_stated_r
 @pytest.mark.parametrize("restart", [True, False])
 def test_a_worker_is_renewed_on_its_vm_when_its_lifetime_ends(restart):
     warnings.filterwarnings("ignore", "distributed.worker.lifetime")
-    keywords = {"lifetime": "8s", "lifetime_restart": restart}
+    keywords = {"lifetime": "6s", "lifetime_restart": restart, "nthreads": 2}
     options = {**CHEAP, "worker_class": "distributed.Nanny", "worker_options": keywords}
     with LocalVMCluster(n_workers=1, **options) as cluster, cluster.get_client() as client:
-        vms, first = set(cluster.workers), client.submit(os.getpid, pure=False).result(60)
+        # With a result that has nowhere to go, it closes unretired, under a running task.
+        held, busy = client.submit(os.getpid, pure=False), client.submit(time.sleep, 8)
+        vms, first = set(cluster.workers), held.result(60)
         until(lambda: client.submit(os.getpid, pure=False).result(60) != first)
         assert set(cluster.workers) == vms
-        assert cluster.errors == []
+        assert (cluster.errors, busy.status) == ([], "pending")

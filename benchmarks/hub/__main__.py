@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import os
 import statistics
+import tempfile
 
 from benchmarks import processes, tables
 from benchmarks.hub.rig import Rig
 from tests import kit
 from tests.clouds import make_cloud
+from tests.compat import released
 
 SMALL_MEGABYTES = 1
 PULLERS = (1, 8, 40)
@@ -16,27 +18,37 @@ PULLERS = (1, 8, 40)
 
 
 @contextlib.contextmanager
-def fresh_hub(workers):
+def fresh_hub(workers, release=None):
     with make_cloud("gce", guests="scheduler") as cloud:
         os.environ.update(cloud.environ())
-        cluster = kit.cluster_class("gce")(n_workers=workers, wait_for_workers=False, **kit.CHEAP)
-        with cluster:
+        options, cloud.kind = {"n_workers": workers, "wait_for_workers": False}, "gce"
+        if release:
+            release.run(cloud, "Cluster(name='first', **options).detach()", options=options)
+            cluster = kit.cluster_class(cloud).from_name("first", progress="none")
+        else:
+            cluster = kit.cluster_class(cloud)(**options, **kit.CHEAP)
+        try:
             yield Rig(cloud, cluster)
+        finally:
+            cluster.shutdown()
 
 
-def crowd(count):
-    with fresh_hub(count) as rig:
+def crowd(count, release=None):
+    """The hub's processor time, and a row of the table."""
+    with fresh_hub(count, release) as rig:
         digest = rig.send_blob(SMALL_MEGABYTES)
         memory, used = rig.peak_megabytes, rig.processor_seconds
         outcomes = rig.boot(count, digest)
         reports = [seconds for outcome in outcomes for seconds in outcome.report_seconds]
-        return {
+        used = rig.processor_seconds - used
+        return used, {
+            "hub": released.COMMIT if release else "this checkout",
             "agents": f"{count:,}",
             "last one done": f"{max(outcome.seconds for outcome in outcomes):.1f} s",
             "retries": sum(outcome.retries for outcome in outcomes),
             "median report": f"{statistics.median(reports) * 1000:,.0f} ms",
             "slowest report": f"{max(reports) * 1000:,.0f} ms",
-            "hub's processor": f"{rig.processor_seconds - used:.1f} s",
+            "hub's processor": f"{used:.1f} s",
             "hub's peak memory": f"{memory:.0f} MB before, {rig.peak_megabytes:.0f} MB after",
             "heard by the client": f"{len(rig.heard()):,}",
         }
@@ -60,8 +72,13 @@ def main():
     parser.add_argument("--agents", nargs="+", type=int, default=[100, 1000])
     parser.add_argument("--megabytes", nargs="+", type=int, default=[SMALL_MEGABYTES, 200])
     given = parser.parse_args()
-    with processes.offline():
-        tables.table("Agents at once", [crowd(count) for count in given.agents])
+    with processes.offline(), tempfile.TemporaryDirectory() as folder:
+        runs = [crowd(count) for count in given.agents]
+        runs.append(crowd(given.agents[-1], released.Release(folder)))
+        tables.table("Agents at once", [row for _, row in runs])
+        ratio = runs[-2][0] / runs[-1][0]
+        target = f"at most a third of the processor time of {released.COMMIT}"
+        tables.verdicts([(target, f"{ratio:.2f}x", ratio <= 1 / 3)])
         tables.table("The hub's peak memory", list(streaming(given.megabytes)))
     tables.hardware()
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import resource
+import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -23,6 +24,8 @@ class Door:
     port: int
     ca: str
     identity: str = field(repr=False)
+    is_released: bool = False
+    """The first release's agents ask for OpenSSL's default key exchange, and connect anew."""
 
 
 @dataclass
@@ -39,7 +42,8 @@ def boot_all(door, addresses, digest):
     """Let an agent at each address boot and pull this blob, all at once."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    context = tls_context(door.ca, door.identity)
+    sys.setswitchinterval(1)  # or a thousand threads that wait for the lock keep both cores busy
+    context = tls_context(door.ca, door.identity, on_vm=not door.is_released)
     agents = [_Agent(door, context, address) for address in addresses]
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(len(agents)) as pool:
         for agent in agents:
@@ -64,11 +68,11 @@ class _Agent:
 
     def boot(self, digest):
         began = self.gate.result(_PATIENCE)
-        self._insist(self._hash_of, "/agent", 10)
+        self._insist(self._pull_agent)
         self._report("booting")
         self._insist(self.line.call, "/manifest")
         self._report("installing")
-        if self._insist(self._hash_of, f"/blobs/{digest}", 300) != digest:
+        if self._insist(self._hash_of, f"/blobs/{digest}") != digest:
             raise ValueError(f"{self._outcome.name} got a damaged file")
         self._report("starting")
         self._outcome.seconds = time.monotonic() - began
@@ -81,20 +85,31 @@ class _Agent:
         self._outcome.name = self._insist(self.line.call, "/report", message)["name"]
         self._outcome.report_seconds.append(time.monotonic() - began)
 
-    def _hash_of(self, path, timeout):
-        """Pull as the stub does, but keep nothing: these agents share one disk."""
+    def _pull_agent(self):
+        """As the stub does."""
+        door = self._door
         connection = http.client.HTTPSConnection(
-            self._door.host,
-            self._door.port,
-            timeout=timeout,
+            door.host,
+            door.port,
+            timeout=10,
             source_address=(self._address, 0),
             context=self._context,
         )
-        with contextlib.closing(connection):
-            connection.request("GET", path)
-            reply, seen = connection.getresponse(), hashlib.sha256()
+        with contextlib.ExitStack() as stack:
+            stack.callback(connection.close)
+            connection.request("GET", "/agent")
+            reply = connection.getresponse()
             if reply.status != 200:
                 raise OSError(f"the hub answered {reply.status}")
+            reply.read()
+            if not door.is_released:
+                self.line.adopt(connection)
+                stack.pop_all()
+
+    def _hash_of(self, path):
+        """Keep nothing: these agents share one disk."""
+        seen = hashlib.sha256()
+        with self.line.get(path) as reply:
             while chunk := reply.read(CHUNK):
                 seen.update(chunk)
         return seen.hexdigest()

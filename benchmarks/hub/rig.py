@@ -23,7 +23,7 @@ class Rig:
         kit.until(lambda: all(vm.internal_ip for vm in cluster.workers.values()))
         self._session.control.flush()  # the hub turns away addresses that it has not been told of
         self._addresses = [vm.private_address for vm in cloud.worker_vms]
-        self._door = _door_of(cloud.worker_vms[0])
+        self._door = _door_of(cloud.worker_vms[0], is_released=self._session.record.format == 1)
 
     @property
     def peak_megabytes(self):
@@ -57,8 +57,10 @@ class Rig:
         return {name for name in staged if logs.get(name, "").endswith(last_line)}
 
 
-def _door_of(machine):
+def _door_of(machine, is_released):
     files = yaml.safe_load(machine.user_data)["write_files"]
     contents = {Path(file["path"]).name: file["content"] for file in files}
     boot = boot_settings(machine)
-    return agents.Door(boot["hub"], boot["port"], contents["ca.pem"], contents["boot.pem"])
+    return agents.Door(
+        boot["hub"], boot["port"], contents["ca.pem"], contents["boot.pem"], is_released
+    )

@@ -1,4 +1,4 @@
-"""A VM that has just booted may be using apt for its own updates."""
+"""A VM that has just booted may be setting apt up, or using it for its own updates."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import time
 from pathlib import Path
 
+from . import cloud_init
 from .steps import Context
 
 _PATIENCE = 300
@@ -19,8 +20,8 @@ _SETTINGS = f'DPkg::Lock::Timeout "{_PATIENCE}";\nAcquire::Retries "5";\n'
 
 def prepare(context: Context) -> None:
     """Make apt patient, and wait until it is free: its own timeout covers only dpkg's locks."""
-    # The agent's folder is var/lib/dask-vm, also where a folder stands in for the VM's disk.
-    root = context.home.parents[2]
+    cloud_init.await_end(context)
+    root = context.root
     with contextlib.suppress(OSError):
         (root / "etc/apt/apt.conf.d/90dask-vm").write_text(_SETTINGS, encoding="utf-8")
     if _is_busy(root):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import json
 import os
@@ -93,6 +94,24 @@ class Link:
                     raise Failure("crash", f"{name} did not arrive: {error}.") from error
                 time.sleep(1)
         return blob
+
+    def report_once_scheduler_is_up(self) -> None:
+        """So that the order to start comes at once, and not with the next regular report."""
+
+        def wait() -> None:
+            with contextlib.suppress(OSError):
+                while not self.hub.call(protocol.SCHEDULER_UP, timeout=60):
+                    continue
+                self._urgent.set()
+
+        threading.Thread(target=wait, daemon=True).start()
+
+    def bytecode(self) -> Path | None:
+        """The client's, if the hub has it by now."""
+        digest = self.manifest.get("bytecode")
+        with contextlib.suppress(Failure):
+            return self.blob("The client's bytecode", digest) if digest else None
+        return None
 
     def _keep_reporting(self) -> None:
         while True:

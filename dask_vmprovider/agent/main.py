@@ -5,6 +5,7 @@ The agent only exits. It is the systemd unit that then powers the VM off.
 
 from __future__ import annotations
 
+import http.client
 import json
 import os
 import signal
@@ -29,6 +30,8 @@ _NOTICE_PAUSE = 2
 _REST_OF_ERROR = 0.01  # for the other lines of a traceback
 _SHUTDOWN_GRACE = 25  # the unit allows 30 s
 _TEARDOWN_SECONDS = 300
+stub_connection: http.client.HTTPSConnection | None = None
+"""The stub leaves its connection here, since handshakes are most of a hub's work."""
 
 
 class Agent:
@@ -45,12 +48,15 @@ class Agent:
         address = os.environ.get("DASK_VM_ADDRESS", "")
         keys = (home / "ca.pem").read_text(), (home / "boot.pem").read_text()
         host = self.boot["hub"] or address or "127.0.0.1"
-        connection = HubConnection(host, self.boot["port"], tls_context(*keys), address)
+        connection = HubConnection(host, self.boot["port"], tls_context(*keys, on_vm=True), address)
+        if stub_connection:
+            connection.adopt(stub_connection)
         self.link = Link(connection, home, self.journal, self.changed)
         self.node = Node(home, self.link, self.journal, self.changed)
         self.hub = None
         if not self.boot["hub"]:
             self.hub = Hub(home, lambda: self.node.scheduler, Jobs(home, self.node.spawn_job))
+            self.node.on_scheduler_up = self.hub.scheduler_up.set
             serve(self.hub, address, self.boot["port"], tls_context(*keys, server=True))
 
     def run(self) -> None:

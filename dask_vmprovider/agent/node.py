@@ -10,9 +10,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
-from . import bootstrap, clouds, gpus
+from . import bootstrap, cloud_init, clouds, gpus, local_disks
 from .install import install, refresh, start_docker
 from .journal import Journal
 from .link import Link
@@ -42,6 +42,7 @@ class Node:
     def __init__(self, home: Path, link: Link, journal: Journal, changed: threading.Event) -> None:
         self.cloud = clouds.Cloud()
         self.scheduler: DaskProcess | None = None
+        self.on_scheduler_up: Callable[[], None] = lambda: None
         self._workers = Workers()
         self._has_joined = False
         """Whether all its workers have started, and some Dask process has run ever since."""
@@ -57,7 +58,9 @@ class Node:
         self._scripts_version = ""
         self._env: dict[str, str] = {}
         self._reporter = Reporter(link, journal)
-        self._tmpdir = _temporary_folder(home / "tmp")
+        self._scratch: Path | None = None
+        """Where spill and temporary files go, once that is known."""
+        self._tmpdir: dict[str, str] = {}
 
     @property
     def workers(self) -> list[DaskProcess]:
@@ -88,7 +91,11 @@ class Node:
                     raise ProcessFailure("scheduler", self.scheduler.exit)
                 return False
             has_controller = self._keep_controller(manifest)
-            if self.scheduler.ready is None or not has_controller:
+            if self.scheduler.ready is None:
+                self._start_workers(manifest)
+                return True
+            self.on_scheduler_up()
+            if not has_controller:
                 return True
         self._keep_workers(manifest)
         return True
@@ -149,10 +156,21 @@ class Node:
         if spec["kind"] == "docker" and bootstrap.runs_docker(lines):
             start_docker(spec, context)
         bootstrap.run_once(lines, manifest["env_vars"], context)
-        context.gpus = manifest["groups"][self._link.orders["group"]]["gpus"]
+        group = manifest["groups"][self._link.orders["group"]]
+        context.gpus = group["gpus"]
         if context.gpus:
+            cloud_init.await_end(context)  # an image may install its driver as it boots
             gpus.check(context.gpus, context)
-        self._runtime = install(spec, context)
+        with ThreadPoolExecutor(1) as pool:
+            # After extra_bootstrap, which may want the local disks for itself.
+            scratch = pool.submit(self._prepare_scratch, context, group.get("local_ssd"))
+            self._runtime = install(spec, context, self._link.bytecode)
+        scratch.result()
+
+    def _prepare_scratch(self, context: Context, local_ssd: bool | None) -> None:
+        if not self._scratch:
+            self._scratch = local_disks.prepare(context, local_ssd) or self._home
+            self._tmpdir = _temporary_folder(self._scratch / "tmp")
 
     def _stop_workers(self, stage: str) -> None:
         self._link.tell(stage=stage)
@@ -228,21 +246,34 @@ class Node:
                 raise ProcessFailure("worker", process.exit)
             self._reporter.worker_ended(process.exit)
         group = manifest["groups"][self._link.orders["group"]]
-        if self._link.orders["wanted"]:
-            spec = {
-                **group,
-                "claim": self._link.orders["name"],
-                "host": self._link.hub.local_address,
-                "scheduler": manifest["scheduler_address"],
-            }
-            self._workers.start_missing(
-                group["processes"],
-                lambda index: self._spawn(manifest, "worker", {**spec, "index": index}),
-            )
+        self._start_workers(manifest)
         if self._workers.running == group["processes"]:
             self._has_joined = True
             ready = self.scheduler.ready if self.scheduler else {}
             self._link.tell(stage="joined", generation=self._installed["generation"], ready=ready)
+
+    def _start_workers(self, manifest: Manifest) -> None:
+        """While the scheduler starts, they get as far as their imports."""
+        orders = self._link.orders
+        is_held = not orders["wanted"]
+        if is_held and not orders["is_early"]:
+            return
+        group = manifest["groups"][orders["group"]]
+        spec = {
+            **group,
+            "claim": orders["name"],
+            "host": self._link.hub.local_address,
+            "scheduler": manifest["scheduler_address"],
+            "held": is_held,
+        }
+        if is_held and group["processes"] and not self.workers:
+            self._link.report_once_scheduler_is_up()
+        self._workers.start_missing(
+            group["processes"],
+            lambda index: self._spawn(manifest, "worker", {**spec, "index": index}),
+        )
+        for process in () if is_held else self.workers:
+            process.release()
 
     def _spawn(self, manifest: Manifest, role: str, spec: Mapping[str, Any]) -> DaskProcess:
         assert self._runtime
@@ -255,7 +286,7 @@ class Node:
             "dask_config": manifest["dask_config"],
             "vm": self._link.orders["name"],
             "working_folder": self._working_folder,
-            "local_directory": str(self._home / "spill"),
+            "local_directory": str((self._scratch or self._home) / "spill"),
         }
         env = {"PYTHONUNBUFFERED": "1", **self._tmpdir, **self._env, **manifest["env_vars"]}
         if role == "worker" and spec["gpus"] and not spec["worker_class"].endswith("CUDAWorker"):

@@ -48,6 +48,7 @@ class DaskProcess:
         self._replies: dict[int, Future[Any]] = {}
         self._requests: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
         self._is_open = True
+        self._is_held = bool(spec.get("held"))
         self._lock = threading.Lock()
         env = {"PYTHONFAULTHANDLER": "1", **env}  # so that a crash says where it happened
         command, environment = runtime.command(["-c", _LAUNCH, str(home / "agent.zip")], env)
@@ -95,6 +96,14 @@ class DaskProcess:
             raise TimeoutError("Dask did not answer") from None
         finally:
             self._take_reply(number)
+
+    def release(self) -> None:
+        """Let one that was started as ``held`` go on. Before this, it only imports."""
+        with self._lock:
+            if self._is_held:
+                self._is_held, number = False, next(self._numbers)
+                self._replies[number] = Future()
+                self._requests.put({"number": number, "operation": "release", "arguments": {}})
 
     def ask_to_stop(self) -> None:
         with self._lock:

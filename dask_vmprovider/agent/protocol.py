@@ -32,6 +32,7 @@ REPORT = "/report"
 AGENT = "/agent"
 BLOBS = "/blobs/"
 ROOM = "/room"
+SCHEDULER_UP = "/scheduler-up"
 # A job's result files, as JOB/DELIVERY/HASH. VMs put them, and the client gets them.
 HELD = "/held/"
 
@@ -74,11 +75,16 @@ class Limits(TypedDict):
     """How long a boot, a pause or a resume may take."""
 
 
-class GroupSettings(TypedDict):
+class _FirstGroupSettings(TypedDict):
     processes: int
     worker_class: str
     worker_options: dict[str, Any]
     gpus: int
+
+
+class GroupSettings(_FirstGroupSettings, total=False):
+    local_ssd: bool
+    """Left out, local disks are used if they have more room than the boot disk."""
 
 
 class WorkingFile(TypedDict):
@@ -113,6 +119,8 @@ class Manifest(TypedDict, total=False):
     """By their paths in the working folder. Since version 2."""
     script_files: dict[str, WorkingFile | None]
     """The same, from scripts. They add up, and None removes one. Since version 2."""
+    bytecode: str
+    """The hash of an archive of the client's bytecode, once that has arrived."""
     generation: str
     """Changes with the environment and with ``working_files``."""
     overrides: dict[str, Manifest]
@@ -164,6 +172,8 @@ class ReportReply(TypedDict):
     version: str
     wanted: bool
     """Whether it should run workers."""
+    is_early: bool
+    """Whether it should, but for the scheduler not having started yet."""
     paused: bool
     ended: str | None
     credentials: Any

@@ -41,6 +41,11 @@ class Context:
     """Brings a file of the bundle by name, checked by hash, to a path that ends in that name."""
     gpus: int = 0
 
+    @property
+    def root(self) -> Path:
+        """The agent's folder is var/lib/dask-vm, also where a folder stands in for the disk."""
+        return self.home.parents[2]
+
     def run(
         self,
         command: Sequence[str],

@@ -18,6 +18,8 @@ from typing import Any, BinaryIO, Callable, ContextManager, Iterator
 from . import protocol
 
 CHUNK = 1 << 16
+VM_CURVE = "prime256v1"
+"""The key exchange that has measured cheapest for the hub. The stub asks for it too."""
 
 
 class Refused(OSError):
@@ -28,12 +30,18 @@ class Refused(OSError):
         self.status = status
 
 
-def tls_context(ca: str, identity: str, server: bool = False) -> ssl.SSLContext:
+def tls_context(
+    ca: str, identity: str, server: bool = False, on_vm: bool = False
+) -> ssl.SSLContext:
     """From PEM text. Certificates name no address; only the scheduler's is valid for a server."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_REQUIRED
     context.minimum_version = ssl.TLSVersion.TLSv1_2
+    if server:
+        context.num_tickets = 0  # nobody resumes a session
+    if on_vm:
+        context.set_ecdh_curve(VM_CURVE)
     context.load_verify_locations(cadata=ca)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "identity.pem")
@@ -53,6 +61,12 @@ class HubConnection:
         self._source = source
         self._idle: list[http.client.HTTPSConnection] = []
         self._lock = threading.Lock()
+
+    def adopt(self, idle: http.client.HTTPSConnection) -> None:
+        """Use a connection that is open already."""
+        idle.blocksize, self.local_address = CHUNK, idle.sock.getsockname()[0]
+        with self._lock:
+            self._idle.append(idle)
 
     def call(self, path: str, message: Any = None, timeout: float = 10) -> Any:
         with self._exchange("POST", path, json.dumps(message).encode(), {}, timeout) as reply:

@@ -12,7 +12,7 @@ from typing import Any
 
 from dask_vmprovider.aws.auth import Keys, RoleCredentials
 from dask_vmprovider.aws.errors import code_of, login_hint, translate
-from dask_vmprovider.aws.options import EC2Options, region_of
+from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.errors import (
     ConfigurationError,
     CredentialsError,
@@ -110,10 +110,8 @@ class Api:
     def region(self) -> str:
         with self._lock:
             if self._region is None:
-                zones = self._options.availability_zone
                 self._region = (
-                    self._options.region
-                    or (region_of(zones[0]) if zones else None)
+                    next(iter(self._options.named_regions), None)
                     # The CLI reads this variable, and boto3 does not.
                     or os.environ.get("AWS_REGION")
                     or self._open().region_name

@@ -34,6 +34,7 @@ class MachineType:
     current: bool
     zones: list[str] | None
     """Where it is sold, or None if we may not ask."""
+    local_ssd: int
 
     def offerings(self, zones: Sequence[str]) -> list[Offering]:
         return [
@@ -46,6 +47,7 @@ class MachineType:
                 gpus=self.gpus,
                 gpu_type=self.gpu_type,
                 burstable=self.burstable,
+                local_ssd=self.local_ssd,
             )
             for zone in zones
             if self.architecture and (self.zones is None or zone in self.zones)
@@ -86,7 +88,7 @@ class Catalog:
 
     def catalogue(self, shape: Shape, zones: Sequence[str]) -> list[Offering]:
         # A zone's name stands for different places in different accounts.
-        key = ["ec2 machine types", 2, *self._api.place(), self._api.account()]
+        key = ["ec2 machine types", 3, *self._api.place(), self._api.account()]
         with self._lock:
             rows = cached(key, lambda: [asdict(each) for each in self._fetch({})])
             machines = [MachineType(**row) for row in rows]
@@ -151,6 +153,9 @@ def _read(machine: Description, zones: list[str] | None) -> MachineType:
     markets = machine.get("SupportedUsageClasses", [])
     gpu_gib = round(gpu.get("MemoryInfo", {}).get("SizeInMiB", 0) / 1024)
     current = machine.get("CurrentGeneration", False)
+    store = machine.get("InstanceStorageInfo", {})
+    is_nvme = store.get("NvmeSupport") == "required"
+    is_ssd = all(disk.get("Type") == "ssd" for disk in store.get("Disks", ()))
     return MachineType(
         name=name,
         architecture=next((ARCHITECTURES[a] for a in supported if a in ARCHITECTURES), None),
@@ -168,4 +173,5 @@ def _read(machine: Description, zones: list[str] | None) -> MachineType:
         and bool(gpu or not cards),
         current=current,
         zones=zones,
+        local_ssd=store.get("TotalSizeInGB", 0) if is_nvme and is_ssd else 0,
     )

@@ -105,11 +105,23 @@ _TABLE: tuple[tuple[str, type[VMProviderError], str, str], ...] = (
     ),
     (
         "InsufficientInstanceCapacity InsufficientCapacity InsufficientHostCapacity "
-        "InsufficientReservedInstanceCapacity ReservationCapacityExceeded "
+        "InsufficientReservedInstanceCapacity "
         "InsufficientVolumeCapacity UnfulfillableCapacity Unsupported",
         errors.CapacityError,
         "EC2 has no {subject} to give",
         _ELSEWHERE,
+    ),
+    (
+        "ReservationCapacityExceeded",
+        errors.CapacityError,
+        "The reservation has no more {subject}",
+        "Ask for fewer workers, enlarge the reservation, or add a group without it.",
+    ),
+    (
+        "InvalidCapacityReservationId.NotFound InvalidCapacityReservationId.Malformed",
+        errors.ConfigurationError,
+        "The capacity reservation does not exist in {region}",
+        "Check reservation= and region=.",
     ),
     (
         "InsufficientFreeAddressesInSubnet",

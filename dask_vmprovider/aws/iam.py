@@ -209,8 +209,9 @@ def removal_lines(aws: str, name: str) -> list[str]:
 
 
 _READS = (
-    "Images InstanceTypeOfferings InstanceTypes Instances KeyPairs LaunchTemplateVersions "
-    "RouteTables SecurityGroups SpotInstanceRequests SpotPriceHistory Subnets Volumes Vpcs"
+    "CapacityReservations Images InstanceTypeOfferings InstanceTypes Instances KeyPairs "
+    "LaunchTemplateVersions RouteTables SecurityGroups SpotInstanceRequests SpotPriceHistory "
+    "Subnets Volumes Vpcs"
 )
 _ON_OUR_OWN = (
     "TerminateInstances StopInstances StartInstances GetConsoleOutput CreateTags DeleteTags "

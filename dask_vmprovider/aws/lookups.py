@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Sequence
 
 from dask_vmprovider.aws.api import Api, Description
+from dask_vmprovider.aws.capacity import find_reservation
 from dask_vmprovider.aws.firewall import SecurityGroups
 from dask_vmprovider.aws.iam import Roles
 from dask_vmprovider.aws.images import Images
@@ -34,6 +36,7 @@ class Lookups:
         self.images = Images(api, options, self.templates)
         self.groups = SecurityGroups(api)
         self.roles = Roles(api, options)
+        self.reservation = functools.cache(functools.partial(find_reservation, api))
         self._lock = threading.RLock()
         self._network: Network | None = None
         self._key_name = options.key_name

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dask_vmprovider.aws.api import Api, Description, filters
 from dask_vmprovider.aws.names import is_id
 from dask_vmprovider.aws.options import EC2Options
-from dask_vmprovider.errors import NetworkError, PermissionDeniedError
+from dask_vmprovider.errors import NetworkError, PermissionDeniedError, VMProviderError
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ class Network:
     vpc: str
     subnets: Mapping[str, str]
     """By zone, best first."""
+    zones_by_id: Mapping[str, str] = field(default_factory=dict)
 
 
 def find_network(api: Api, options: EC2Options) -> Network:
@@ -37,7 +38,37 @@ def find_network(api: Api, options: EC2Options) -> Network:
         )
     # Local Zones have longer names, higher prices and few machine types, so they come last.
     usual = by_zone if options.subnet_id else sorted(by_zone, key=lambda zone: (len(zone), zone))
-    return Network(vpc, {zone: by_zone[zone] for zone in named or usual if zone in by_zone})
+    ids = {subnet.get("AvailabilityZoneId", ""): subnet["AvailabilityZone"] for subnet in subnets}
+    return Network(vpc, {zone: by_zone[zone] for zone in named or usual if zone in by_zone}, ids)
+
+
+def nat_advice(api: Api, network: Network) -> str:
+    """A line, if the way from these subnets to S3 is a NAT gateway, which bills each GB."""
+    service = f"com.amazonaws.{api.region}.s3"
+    try:
+        by_subnet = _route_tables(api, network.vpc)
+        used = (by_subnet.get(each) or by_subnet.get("main") for each in network.subnets.values())
+        paying = {
+            table["RouteTableId"]
+            for table in used
+            if table and "NatGatewayId" in _default_route(table)
+        }
+        if not paying:
+            return ""
+        wanted = filters({"vpc-id": [network.vpc], "service-name": [service]})
+        endpoints = api.pages("describe_vpc_endpoints", "VpcEndpoints", Filters=wanted)
+    except VMProviderError as error:
+        logger.debug("The way to S3 is unknown: %s", error)
+        return ""
+    for endpoint in endpoints:
+        paying -= paying if endpoint.get("PrivateDnsEnabled") else {*endpoint["RouteTableIds"]}
+    if not paying:
+        return ""
+    return (
+        "Traffic to S3 passes a NAT gateway, at about $0.045 a GB. A gateway endpoint is free: "
+        f"aws ec2 create-vpc-endpoint --region {api.region} --vpc-id {network.vpc} "
+        f"--service-name {service} --route-table-ids {' '.join(sorted(paying))}"
+    )
 
 
 def _given_subnets(api: Api, options: EC2Options) -> list[Description]:
@@ -138,27 +169,36 @@ def _default_vpc(api: Api) -> str:
 def _exits(api: Api, vpc: str, subnets: list[Description]) -> dict[str, str]:
     """How each subnet reaches the internet: "gateway", "nat" (or another hop) or ""."""
     try:
-        wanted = filters({"vpc-id": [vpc]})
-        tables = api.pages("describe_route_tables", "RouteTables", Filters=wanted)
+        tables = _route_tables(api, vpc)
     except PermissionDeniedError as error:
         logger.debug("Judging subnets by whether they hand out public addresses: %s", error)
-        tables = []
+        tables = {}
     if not tables:
         public = {s["SubnetId"] for s in subnets if s.get("MapPublicIpOnLaunch")}
         return {
             s["SubnetId"]: "gateway" if s["SubnetId"] in public or not public else "nat"
             for s in subnets
         }
-    exits = {
-        "main" if link.get("Main") else link.get("SubnetId"): _exit(table)
-        for table in tables
-        for link in table.get("Associations", [])
-    }
+    exits = {key: _exit(table) for key, table in tables.items()}
     return {s["SubnetId"]: exits.get(s["SubnetId"], exits.get("main", "")) for s in subnets}
 
 
+def _route_tables(api: Api, vpc: str) -> dict[str, Description]:
+    """By subnet, and under "main" that of the other subnets."""
+    tables = api.pages("describe_route_tables", "RouteTables", Filters=filters({"vpc-id": [vpc]}))
+    return {
+        "main" if link.get("Main") else link.get("SubnetId", ""): table
+        for table in tables
+        for link in table.get("Associations", [])
+    }
+
+
+def _default_route(table: Description) -> Description:
+    routes = (route for route in table.get("Routes", []) if route.get("State") != "blackhole")
+    return next((each for each in routes if each.get("DestinationCidrBlock") == "0.0.0.0/0"), {})
+
+
 def _exit(table: Description) -> str:
-    for route in table.get("Routes", []):
-        if route.get("DestinationCidrBlock") == "0.0.0.0/0" and route.get("State") != "blackhole":
-            return "gateway" if route.get("GatewayId", "").startswith("igw-") else "nat"
-    return ""
+    if not (route := _default_route(table)):
+        return ""
+    return "gateway" if route.get("GatewayId", "").startswith("igw-") else "nat"

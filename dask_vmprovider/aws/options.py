@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 from dask_vmprovider.aws import names, overrides
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.model import LABEL_PREFIX, SCHEDULER
-from dask_vmprovider.options import parse
+from dask_vmprovider.model import LABEL_PREFIX, SCHEDULER, Shape
+from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.cloud import CloudOptions
 from dask_vmprovider.options.declare import Alias, option
 
@@ -18,6 +18,8 @@ _REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"
 MOST_TAGS = 43
 """EC2 allows 50 on a resource, and a VM has seven of ours."""
 LOWEST_SPOT_PRICE = 0.001
+FREE_THROUGHPUT, FREE_IOPS = 125, 3000
+"""What the price of a gp3 volume includes."""
 
 
 def _like(pattern: str, example: str) -> parse.Parser[str]:
@@ -35,6 +37,19 @@ def _distinct(item: parse.Parser[str]) -> parse.Parser[tuple[str, ...]]:
 
 
 _instance_types = _distinct(_like(r"[a-z0-9-]+\.[a-z0-9-]+", "m6i.xlarge"))
+
+
+def _regions(value: Any) -> str | tuple[str, ...]:
+    found = _distinct(_like(_REGION, "us-east-2"))(value)
+    if not found:
+        raise ValueError("must look like 'us-east-2'")
+    return found if found[1:] else found[0]
+
+
+def _reservation(value: Any) -> str:
+    return _like(r"cr-[0-9a-f]{8,17}", "cr-0123456789abcdef0")(
+        names.resource("capacity-reservation")(value)
+    )
 
 
 def _tags(value: Any) -> dict[str, str]:
@@ -75,10 +90,11 @@ class EC2Options(CloudOptions):
         "tags": Alias("instance_tags"),
     }
 
-    region: str | None = option(
+    region: str | tuple[str, ...] | None = option(
         None,
-        _like(_REGION, "us-east-2"),
-        "By default that of `availability_zone`, then the AWS CLI's, then us-east-1.",
+        _regions,
+        """A region, or a list to try in order. By default that of `availability_zone` or `near`,
+        then the AWS CLI's, then us-east-1.""",
         locates=True,
         public=True,
     )
@@ -172,6 +188,18 @@ class EC2Options(CloudOptions):
         per_group=True,
         chooses_machine=False,
     )
+    disk_throughput: int | None = option(
+        None,
+        values.throughput(FREE_THROUGHPUT, 2000),
+        "The boot disk's speed in MiB/s, from 125, which is the default and free, to 2,000.",
+        per_group=True,
+    )
+    reservation: str | None = option(
+        None,
+        _reservation,
+        "The id or ARN of a capacity reservation for the workers, which get its zone and type.",
+        per_group=True,
+    )
     extra_ports: tuple[int, ...] = option(
         (),
         lambda value: tuple(sorted(set(parse.many(parse.port)(value)))),
@@ -203,12 +231,20 @@ class EC2Options(CloudOptions):
             raise ConfigurationError(
                 "instance_type is an empty list.", "Name a machine type, or leave it out."
             )
-        regions = {region_of(zone) for zone in self.availability_zone}
-        if len(regions | ({self.region} if self.region else set())) > 1:
+        if self.availability_zone and len(self.named_regions) > 1:
             raise ConfigurationError(
                 f"availability_zone={list(self.availability_zone)} is not all in "
-                f"{self.region or 'one region'}.",
-                "A cluster lives in one region: name only zones of it.",
+                f"{self.region if isinstance(self.region, str) else 'one region'}.",
+                "A cluster lives in one region: name only zones of it, or only list regions.",
+            )
+        self.refuse_beside_regions("ami", "vpc", "subnet_id", "reservation")
+        if self.disk_throughput and self.disk_type not in (None, "gp3"):
+            raise ConfigurationError(
+                f"disk_throughput cannot be set on a {self.disk_type} disk.", "Drop disk_type."
+            )
+        if self.reservation and self.spot_policy != "on-demand":
+            raise ConfigurationError(
+                "A reservation holds on-demand VMs, not spot ones.", "Drop one of the two options."
             )
         if self.security_groups and self.allow_ingress_from:
             raise ConfigurationError(
@@ -237,8 +273,28 @@ class EC2Options(CloudOptions):
         return bool(self.iam_policies) or (self.detached and not self.iam_instance_profile)
 
     def extras(self, group: str) -> Mapping[str, Any]:
-        own = ("disk_type", "placement_group", "instance_overrides")
+        own = ["disk_type", "placement_group", "instance_overrides"]
+        own += [] if group == SCHEDULER else ["reservation"]
         return {name: getattr(self, name) for name in own if getattr(self, name)}
+
+    def shape(self, group: str) -> Shape:
+        throughput = self.disk_throughput if self.gets_fast_disks(group) else None
+        return replace(super().shape(group), disk_throughput=throughput)
+
+    def has_default_machine(self, role: str) -> bool:
+        return super().has_default_machine(role) and "reservation" not in self.extras(role)
+
+    @property
+    def needs_worker_vm(self) -> bool:
+        return bool(self.reservation)
+
+    @property
+    def named_regions(self) -> tuple[str, ...]:
+        listed = (self.region,) if isinstance(self.region, str) else self.region or ()
+        return tuple(dict.fromkeys([*listed, *map(region_of, self.availability_zone)]))
+
+    def in_region(self, region: str) -> Self:
+        return self._with(region=region)
 
     @property
     def named_zones(self) -> tuple[str, ...]:

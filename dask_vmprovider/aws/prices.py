@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 
 from dask_vmprovider._support.disk_cache import DAY, cached
 from dask_vmprovider.aws.api import Api, Description
+from dask_vmprovider.aws.options import FREE_IOPS, FREE_THROUGHPUT
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import Offering
 
@@ -44,10 +45,21 @@ class Prices:
             for o in offerings
         }
 
-    def disk(self, kind: str, size: int) -> float | None:
-        """In USD an hour."""
-        table = self._products({"productFamily": "Storage"}, "volumeApiName", "GB-Mo")
-        return table[kind] * size / HOURS_A_MONTH if kind in table else None
+    def disk(self, volume: Description) -> float | None:
+        """In USD an hour, with the speed that a gp3 volume has beyond what is included."""
+        kind = volume["VolumeType"]
+        parts = [("Storage", "GB-Mo", volume["VolumeSize"])]
+        if kind == "gp3":
+            throughput = (volume.get("Throughput", 0) - FREE_THROUGHPUT) / 1024
+            parts.append(("Provisioned Throughput", "GiBps-mo", throughput))
+            parts.append(("System Operation", "IOPS-Mo", volume.get("Iops", 0) - FREE_IOPS))
+        monthly = 0.0
+        for family, unit, amount in (each for each in parts if each[2] > 0):
+            table = self._products({"productFamily": family}, "volumeApiName", unit)
+            if kind not in table:
+                return None
+            monthly += table[kind] * amount
+        return monthly / HOURS_A_MONTH
 
     def _on_demand(self, names: list[str]) -> Table:
         table: Table = {}

@@ -6,14 +6,15 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-from dask_vmprovider.abilities import Allowance, Finding, Quota
-from dask_vmprovider.aws import auth, compute, diagnostics, iam
+from dask_vmprovider.abilities import Allowance, Bucket, Finding, Quota
+from dask_vmprovider.aws import auth, buckets, capacity, compute, diagnostics, iam
 from dask_vmprovider.aws.api import Api
 from dask_vmprovider.aws.catalog import Catalog
 from dask_vmprovider.aws.images import DEFAULT_DISK_GB
 from dask_vmprovider.aws.launch import Launcher
 from dask_vmprovider.aws.leftovers import Leftovers
 from dask_vmprovider.aws.lookups import Lookups
+from dask_vmprovider.aws.network import nat_advice
 from dask_vmprovider.aws.options import EC2Options, check_spot_price
 from dask_vmprovider.aws.prices import Prices
 from dask_vmprovider.aws.quotas import SMALLER_TYPES, AccountQuotas
@@ -71,15 +72,20 @@ class EC2Provider:
 
     def offerings(self, shape: Shape) -> list[Offering]:
         check_spot_price(shape.max_spot_price)
-        templates_type = self._lookups.templates.get().machine_type
-        if templates_type and shape.machine_types == self.options.default_machine_types:
-            shape = dataclasses.replace(shape, machine_types=(templates_type,))
+        reservation = self._reservation(shape)
+        implied = (reservation or self._lookups.templates.get()).machine_type
+        if implied and shape.machine_types == self.options.default_machine_types:
+            shape = dataclasses.replace(shape, machine_types=(implied,))
         found = self._catalog.offerings(shape, list(self._lookups.network().subnets))
         self._check_disks(found, shape)
-        return found
+        return reservation.narrow(found) if reservation else found
 
     def catalogue(self, shape: Shape) -> list[Offering]:
         check_spot_price(shape.max_spot_price)
+        if reservation := self._reservation(shape):
+            return self.offerings(
+                dataclasses.replace(shape, machine_types=(reservation.machine_type,))
+            )
         found = self._catalog.catalogue(shape, list(self._lookups.network().subnets))
         usable = list(filter(self._lookups.images.suits, found))
         # The images that the shape is sure to need.
@@ -160,6 +166,22 @@ class EC2Provider:
     def quota_request(self, quota: Quota, wanted: float) -> str:
         return self._quotas.request(quota, wanted)
 
+    def obtainability(
+        self, offerings: Sequence[Offering], shape: Shape, count: int
+    ) -> Mapping[Offering, float]:
+        if shape.spot_policy == "on-demand":  # EC2 has no advice on those
+            return {}
+        return capacity.spot_scores(self._api, self._lookups.network(), offerings, count)
+
+    def locate_bucket(self, url: str) -> Bucket:
+        return buckets.locate(self._api, url)
+
+    def read_price(self, bucket: Bucket, region: str) -> float:
+        return buckets.read_price(bucket, region)
+
+    def bucket_advice(self) -> str:
+        return "" if self.options.public_ip else nat_advice(self._api, self._lookups.network())
+
     def stop(self, vms: Sequence[VM]) -> None:
         compute.stop(self._api, vms)
 
@@ -187,9 +209,13 @@ class EC2Provider:
         request = iam.sample_request(cluster, group, offering)
         iam.check_control(self._api, self.options, lambda: self._lookups.arguments(request))
 
+    def _reservation(self, shape: Shape) -> capacity.Reservation | None:
+        named = shape.extras.get("reservation")
+        return self._lookups.reservation(named) if named else None
+
     def _check_disks(self, offerings: Sequence[Offering], shape: Shape) -> None:
         """``prepare`` is not told the shape, and a launch is too late."""
-        if shape.disk_size or shape.extras or self.options.launch_template:
+        if shape.disk_size or shape.disk_throughput or shape.extras or self.options.launch_template:
             for each in {(o.architecture, bool(o.gpus)): o for o in offerings}.values():
                 self._lookups.boot_disk(each, shape)
 
@@ -199,4 +225,4 @@ class EC2Provider:
         except VMProviderError as error:
             logger.debug("The disk of %s is unknown: %s", offering, error)
             return None
-        return self._prices.disk(disk["VolumeType"], disk["VolumeSize"])
+        return self._prices.disk(disk)

@@ -91,7 +91,13 @@ class AccountQuotas:
 
     def use(self, offering: Offering, shape: Shape) -> dict[str, float]:
         code = quota_code(offering.machine_type, offering.spot)
-        if code is None or _on_dedicated_host(shape.extras.get("instance_overrides", {})):
+        # A reservation has taken its share of the quota already.
+        is_apart = "reservation" in shape.extras
+        if (
+            code is None
+            or is_apart
+            or _on_dedicated_host(shape.extras.get("instance_overrides", {}))
+        ):
             return {}
         return {self._id(code): offering.cpus}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,13 +11,14 @@ from dask_vmprovider.aws.api import Description, tag_specification
 from dask_vmprovider.aws.compute import FIRST_TAG
 from dask_vmprovider.aws.images import Image
 from dask_vmprovider.aws.names import is_id
-from dask_vmprovider.aws.options import EC2Options
+from dask_vmprovider.aws.options import FREE_IOPS, EC2Options
 from dask_vmprovider.aws.overrides import merged
 from dask_vmprovider.aws.template import Template
 from dask_vmprovider.errors import ConfigurationError, ImageError
 from dask_vmprovider.model import LaunchRequest, Shape
 
 USER_DATA_BYTES = 16384
+_IOPS_PER_THROUGHPUT, _MOST_IOPS_PER_GB = 4, 500
 _LARGEST_GB = {"standard": 1024, "gp2": 16384, "gp3": 65536}
 
 
@@ -76,6 +78,7 @@ def disks(shape: Shape, image: Image, template: Template) -> list[Description]:
         {"BlockDeviceMappings": [{"DeviceName": each, "Ebs": {}} for each in image.other_devices]},
         template.fields,
         root(VolumeSize=shape.disk_size, VolumeType=shape.extras.get("disk_type")),
+        root(**_speed(shape.disk_throughput)),
         shape.extras.get("instance_overrides", {}),
     )["BlockDeviceMappings"]
     for mapping in mappings:
@@ -95,7 +98,20 @@ def disks(shape: Shape, image: Image, template: Template) -> list[Description]:
             f"The boot disk is {size} GB, and a {kind} disk holds at most {_LARGEST_GB[kind]}.",
             "Lower filesystem_size, or change disk_type.",
         )
+    least = math.ceil(mappings[0]["Ebs"].get("Iops", 0) / _MOST_IOPS_PER_GB)
+    if shape.disk_throughput and size < least:
+        raise ConfigurationError(
+            f"disk_throughput={shape.disk_throughput} needs a boot disk of {least} GB, not {size}.",
+            "Raise filesystem_size, or leave it out.",
+        )
     return mappings
+
+
+def _speed(throughput: int | None) -> Description:
+    if not throughput:
+        return {}
+    iops = max(FREE_IOPS, _IOPS_PER_THROUGHPUT * throughput)
+    return {"VolumeType": "gp3", "Throughput": throughput, "Iops": iops}
 
 
 def _chosen(request: LaunchRequest, options: EC2Options, parts: Parts) -> Description:
@@ -125,6 +141,9 @@ def _chosen(request: LaunchRequest, options: EC2Options, parts: Parts) -> Descri
         arguments["IamInstanceProfile"] = {"Arn" if profile.startswith("arn:") else "Name": profile}
     if placement := shape.extras.get("placement_group"):
         arguments["Placement"] = {"GroupId" if is_id(placement, "pg") else "GroupName": placement}
+    if reservation := shape.extras.get("reservation"):
+        target = {"CapacityReservationId": reservation}
+        arguments["CapacityReservationSpecification"] = {"CapacityReservationTarget": target}
     if request.offering.spot:
         # A persistent request would bring back what we terminate.
         spot = {"SpotInstanceType": "one-time", "InstanceInterruptionBehavior": "terminate"}

@@ -7,7 +7,7 @@ import io
 import json
 import stat
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
@@ -150,7 +150,7 @@ def limits(options: Options) -> Limits:
     return cast(Limits, {**options.limits, "boot": options.boot_timeout})
 
 
-def group_sections(groups: Iterable[Group], worker_on_scheduler: bool) -> dict[str, GroupSettings]:
+def group_sections(groups: Sequence[Group], worker_on_scheduler: bool) -> dict[str, GroupSettings]:
     """How each group's VMs run their workers."""
     sections: dict[str, GroupSettings] = {
         group.name: {
@@ -161,14 +161,17 @@ def group_sections(groups: Iterable[Group], worker_on_scheduler: bool) -> dict[s
         }
         for group in groups
     }
+    for group in groups:
+        if group.shape.local_ssd is not None:
+            sections[group.name]["local_ssd"] = group.shape.local_ssd
     if SCHEDULER in sections:
         gpus, keywords = sections[SCHEDULER]["gpus"], dict(sections[WORKER]["worker_options"])
         if not gpus and "resources" in keywords:
             keywords["resources"] = {k: v for k, v in keywords["resources"].items() if k != "GPU"}
         sections[SCHEDULER] = {
-            **sections[WORKER],
+            **sections[SCHEDULER],
+            "worker_class": sections[WORKER]["worker_class"],
             "processes": int(worker_on_scheduler),
-            "gpus": gpus,
             "worker_options": keywords,
         }
     return sections

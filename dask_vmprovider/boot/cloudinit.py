@@ -18,7 +18,7 @@ from dask_vmprovider.transport.tls import Keys
 HOME = "/var/lib/dask-vm"
 UNITS = "/etc/systemd/system"
 _TIMER_DELAY = 60  # the agent goes first, since it can say why
-_FALLBACK = "dask-vm-fallback.service"
+_STARTER = "dask-vm-start.service"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -76,9 +76,10 @@ class Boot:
             timer = string.Template(template("dask-vm-lifetime.timer"))
             seconds = math.ceil(lifetime) + _TIMER_DELAY
             units["dask-vm-lifetime.timer"] = timer.substitute(seconds=seconds)
-        start = ["systemctl", "enable", "--now", "--no-block", *units]
+        # systemd finds a new unit with no reload, which would run all its generators again.
+        start = ["systemctl", "enable", "--no-reload", "--now", "--no-block", *units]
         config: dict[str, Any] = {
-            "bootcmd": _start_later(start),
+            "bootcmd": _start_early(start),
             "write_files": [
                 *(_file(path, content, "0600") for path, content in files.items()),
                 *(_file(f"{UNITS}/{name}", content, "0644") for name, content in units.items()),
@@ -88,16 +89,16 @@ class Boot:
         return "#cloud-config\n" + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=1000)
 
 
-def _start_later(start: list[str]) -> list[list[str]]:
-    """runcmd waits for the rest of the boot, which can hang, and nothing would then end the VM.
+def _start_early(start: list[str]) -> list[list[str]]:
+    """runcmd waits for the rest of the boot, which is slow and can hang.
 
-    These run at every boot, before the files are written and before apt has its mirror. So the
-    start is only queued, and changes nothing if runcmd came first. systemd-run would block here.
+    These run at every boot, before the files are written. So the start is only queued, behind
+    this stage of cloud-init, and runcmd then changes nothing. systemd-run would block here.
     """
-    unit = string.Template(template(_FALLBACK)).substitute(start=shlex.join(start))
+    unit = string.Template(template(_STARTER)).substitute(start=shlex.join(start))
     return [
-        ["sh", "-c", f'printf %s "$0" > /run/systemd/system/{_FALLBACK}', unit],
-        ["systemctl", "start", "--no-block", _FALLBACK],
+        ["sh", "-c", f'printf %s "$0" > /run/systemd/system/{_STARTER}', unit],
+        ["systemctl", "start", "--no-block", _STARTER],
     ]
 
 

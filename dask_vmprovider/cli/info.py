@@ -125,7 +125,7 @@ def plan(call: Invocation, as_json: bool) -> None:
     """Show what `up` would create, and its price."""
     planned = call.manager.plan()
     if as_json:
-        return output.as_json({"hourly": planned.hourly, "groups": planned.groups})
+        return output.as_json({"hourly": planned.hourly, **vars(planned)})
     return output.show(planned)
 
 

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import utils
 
-from dask_vmprovider.session import jobs
-from dask_vmprovider.ui import report
+from dask_vmprovider.cluster.lazy import jobs, report
 
 if TYPE_CHECKING:
 
@@ -29,4 +28,9 @@ if TYPE_CHECKING:
         """None. As a subclass, it spares a synchronous caller the warning of a lost coroutine."""
 
 else:
-    Job, Logs, Report, Nothing = jobs.Job, utils.Logs, report.Report, type(None)
+    Logs, Nothing = utils.Logs, type(None)
+
+    def __getattr__(name: str) -> type:
+        if name not in ("Job", "Report"):
+            raise AttributeError(name)
+        return jobs.Job if name == "Job" else report.Report

@@ -17,6 +17,7 @@ from tornado.ioloop import IOLoop
 from dask_vmprovider import environment
 from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.cluster import awaitable, settings
+from dask_vmprovider.cluster.lazy import changes, jobs, logs, pausing, planning, programs, report
 from dask_vmprovider.cluster.scaling import ScalingCluster
 from dask_vmprovider.controller.claims import Event
 from dask_vmprovider.errors import ConfigurationError, VMProviderError
@@ -24,27 +25,15 @@ from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.options.declare import checked
+from dask_vmprovider.options.values import KEEP_OUTPUT
 from dask_vmprovider.placement.cost import Cost
-from dask_vmprovider.session import (
-    attach,
-    changes,
-    close,
-    groups,
-    jobs,
-    logs,
-    notices,
-    pausing,
-    programs,
-    reaper,
-    recorded_options,
-    start,
-)
+from dask_vmprovider.session import attach, close, notices, reaper, recorded_options, regions, start
 from dask_vmprovider.session.phase import Phase
-from dask_vmprovider.ui import progress, report
+from dask_vmprovider.ui import progress
 
 
 class _Planner(Protocol):
-    def __call__(self, **options: Any) -> groups.Plan: ...
+    def __call__(self, **options: Any) -> planning.Plan: ...
 
 
 class _Plan:
@@ -174,7 +163,7 @@ class VMCluster(ScalingCluster):
         return cluster
 
     @classmethod
-    def _plan(cls, **options: Any) -> groups.Plan:
+    def _plan(cls, **options: Any) -> planning.Plan:
         """Work out what these options would launch, and its price. This creates nothing.
 
         Call it on the class. On a cluster, ``plan`` is Dask's set of the wanted workers' names.
@@ -190,7 +179,7 @@ class VMCluster(ScalingCluster):
             The machines of each group, and the hourly price.
         """
         parsed = cls.options_class.load(options)
-        return _deadline(parsed).call(groups.plan, parsed, cls.provider_class(parsed))
+        return _deadline(parsed).call(planning.plan, parsed, cls.provider_class(parsed))
 
     plan = _Plan()
 
@@ -240,7 +229,7 @@ class VMCluster(ScalingCluster):
         files: Iterable[jobs.AnyPath] = (),
         output: str | None = None,
         shutdown: bool = False,
-        keep_output: float | str = jobs.KEEP_OUTPUT,
+        keep_output: float | str = KEEP_OUTPUT,
     ) -> awaitable.Job:
         """Start a Python script on the scheduler's VM, where ``Client()`` finds the cluster.
 
@@ -424,7 +413,8 @@ class VMCluster(ScalingCluster):
             If something could not be deleted. The message names it.
         """
         parsed = cls.options_class.load(options)
-        return reaper.reap(cls.provider_class(parsed), dry_run, firewalls, parsed.close_timeout)
+        found = _deadline(parsed).call(regions.providers, parsed, cls.provider_class)
+        return reaper.reap_all(found, dry_run, firewalls, parsed.close_timeout)
 
     def report(self) -> awaitable.Report:
         """Report what the cluster has done so far, or did if it has ended.

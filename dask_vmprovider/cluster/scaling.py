@@ -16,6 +16,7 @@ from tornado.ioloop import IOLoop
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.cluster import adaptive, awaitable
+from dask_vmprovider.cluster.lazy import changes, logs
 from dask_vmprovider.cluster.speccluster import SessionCluster
 from dask_vmprovider.controller import commands
 from dask_vmprovider.controller.core import Role
@@ -25,12 +26,8 @@ from dask_vmprovider.errors import ConfigurationError, VMProviderError
 from dask_vmprovider.model import SCHEDULER, WORKER, claim_name
 from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.declare import checked, nearest
-from dask_vmprovider.session import (
-    changes,
-    waits,
-)
+from dask_vmprovider.session import waits
 from dask_vmprovider.session.core import Session
-from dask_vmprovider.session.logs import group_of
 
 
 class ScalingCluster(SessionCluster):
@@ -107,7 +104,7 @@ class ScalingCluster(SessionCluster):
         self._session.check_running()
         # One that has gone meanwhile is no mistake of the caller's.
         had = {event.vm for event in self._session.snapshot().history}
-        known = {vm for vm in had if group_of(vm) != SCHEDULER}
+        known = {vm for vm in had if logs.group_of(vm) != SCHEDULER}
         for name in (each for each, vm in vms.items() if vm not in known):
             if vms[name] in had:
                 raise ConfigurationError(

@@ -28,6 +28,10 @@ class Caller:
         self._provider = provider
         self._boot = boot
 
+    def use(self, provider: Provider) -> None:
+        """For a start that moves to another region."""
+        self._provider, self.prepared = provider, set()
+
     def perform(self, call: events.Call, hub: HubClient | None) -> events.Outcome:
         """Blocks. ``hub`` is needed for a poll."""
         try:

@@ -12,7 +12,7 @@ from dask_vmprovider.controller.events import PollHub
 from dask_vmprovider.controller.listings import Listing, address_of
 from dask_vmprovider.controller.state import ClusterState
 from dask_vmprovider.errors import VMProviderError
-from dask_vmprovider.model import SCHEDULER
+from dask_vmprovider.model import newest_scheduler
 from dask_vmprovider.options.cluster import Options
 
 _SILENCE = 60.0
@@ -74,8 +74,9 @@ class Contact:
         began, known = listing.call.began.wall, self._state.scheduler
         if began < self.last_contact:
             return  # it may show a VM that has since been started, and has answered
-        vms = (vm for vm in listing.vms if vm.group == SCHEDULER)
-        vm = next((vm for vm in vms if not (known and known.vm) or vm.id == known.vm.id), None)
+        vm = newest_scheduler(
+            vm for vm in listing.vms if not (known and known.vm) or vm.id == known.vm.id
+        )
         self.missing = None
         if vm and vm.alive:
             self.address, self.last_seen = address_of(vm, self._options) or self.address, began

@@ -158,10 +158,17 @@ class Controller:
                 self._listings.hurry()
             case events.Found(specs, expires, most):
                 for spec in specs:
-                    state.groups[spec.group.name].spec = spec
+                    group = state.groups[spec.group.name]
+                    # VMs in a region that was passed by are on the bill too.
+                    prices = {**group.spec.prices, **spec.prices}
+                    group.spec = dataclasses.replace(spec, prices=prices)
                 if most is not None:
                     state.resize(state.groups[WORKER], min(most, state.groups[WORKER].target))
                 self._expires, self._is_running = expires, True
+            case events.Suspend():
+                self._is_running = False
+            case events.Relocate(reason):
+                self._relocate(reason)
             case events.Connect(address, is_paused):
                 self._contact.connect(address, is_paused)
                 self._is_running = True
@@ -181,6 +188,17 @@ class Controller:
                     state.remove(claim, "the cluster has ended")
                 state.deletions.clear()
         self._is_hurried = True
+
+    def _relocate(self, reason: str) -> None:
+        state = self._state
+        for group in state.groups.values():
+            for claim in [claim for claim in group.claims.values() if claim.vm]:
+                state.remove(claim, reason)
+            group.obstacle, group.blocked = None, False
+            state.resize(group, group.target)
+        state.deletions.clear()
+        self._listings = Listings(state, self._options)
+        self._may_have_created = False
 
     def _start_round(self, now: Instant) -> Iterator[Effect]:
         self._is_hurried, self._last_round = False, now

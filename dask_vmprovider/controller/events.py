@@ -130,6 +130,18 @@ class Found:
 
 
 @dataclass(frozen=True)
+class Suspend:
+    """The founder, which has no hub yet, takes no round until the next ``Found``."""
+
+
+@dataclass(frozen=True)
+class Relocate:
+    """The founder has deleted its VMs, and will try another region."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Connect:
     """The hub is at this address. None while the scheduler's VM is stopped."""
 
@@ -174,4 +186,18 @@ class Swept:
     """Teardown has deleted the VMs."""
 
 
-Input = Tick | Refresh | Found | Connect | Submit | Note | Resign | Stop | LastPoll | Settle | Swept
+Input = (
+    Tick
+    | Refresh
+    | Found
+    | Suspend
+    | Relocate
+    | Connect
+    | Submit
+    | Note
+    | Resign
+    | Stop
+    | LastPoll
+    | Settle
+    | Swept
+)

@@ -134,9 +134,10 @@ class Launches:
                 state.add_claim(group, claim.attempt)
 
     def _ranked(self, group: GroupState) -> list[Offering]:
-        roam = self._options.multizone or len(self._options.named_zones) > 1
         home = self._scheduler_vm.zone if self._scheduler_vm else None
-        return offerings.rank(group.spec.offerings, group.spec.group.shape, home, roam)
+        return offerings.rank(
+            group.spec.offerings, group.spec.group.shape, home, self._options.roams
+        )
 
     def _within_budget(
         self, group: GroupState, offering: Offering, claims: list[Claim]

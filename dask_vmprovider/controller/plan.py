@@ -9,7 +9,7 @@ from dask_vmprovider import errors
 from dask_vmprovider.agent.hub.watchdog import in_words
 from dask_vmprovider.agent.protocol import Demand, Trouble
 from dask_vmprovider.controller.claims import Claim, Load
-from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Stage, VMState
+from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Shape, Stage, VMState
 
 LISTING_LAG = 90.0
 """How long a new VM may be missing from listings."""
@@ -50,6 +50,8 @@ class Verdict:
     reason: str
     error: errors.VMProviderError | None = None
     """Set if it was the VM's own failure, which the user is told of."""
+    was_queued: bool = False
+    """Its request has left the cloud's queue with no VM."""
 
 
 def reported_error(claim: Claim, report: Trouble) -> errors.VMProviderError:
@@ -105,16 +107,31 @@ def _is_really_gone(claim: Claim, seen: Observation, now: float) -> bool:
 
 def _gone(claim: Claim, what: str) -> Verdict:
     assert claim.vm
+    if claim.vm.queued and not (claim.report or claim.vm.remedy):
+        return Verdict(f"it {what}", None if claim.vm.spot else _boot_error(claim, what), True)
     if not claim.vm.remedy and (claim.joined is not None or claim.vm.spot):
         return Verdict(f"it {what}")
-    error = errors.BootError(
+    error = _boot_error(claim, what)
+    return Verdict(error.cause, error)
+
+
+def _boot_error(claim: Claim, what: str) -> errors.BootError:
+    assert claim.vm
+    return errors.BootError(
         f"The VM {what} {'before' if claim.joined is None else 'after'} it joined.",
         claim.vm.remedy
         or "If that happens again, check that the image boots and has cloud-init and Python 3.8+.",
         vm=claim.name,
         stage=claim.stage,
     )
-    return Verdict(error.cause, error)
+
+
+def queue_error(claim: Claim, shape: Shape) -> errors.CapacityError:
+    waited = in_words(shape.queue_attempts * (shape.queue_timeout or 0))
+    return errors.CapacityError(
+        f"The cloud had no {claim.offering} to give within {waited}.",
+        "Wait longer, or try another zone or machine type. Calling scale() or adapt() tries again.",
+    )
 
 
 def late_error(vm: str, stage: Stage, timeout: float) -> errors.BootTimeoutError:

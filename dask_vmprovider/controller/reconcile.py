@@ -33,6 +33,10 @@ class Reconciler:
 
     def lose(self, claim: Claim, verdict: plan.Verdict) -> None:
         assert claim.vm
+        group = self._state.groups[claim.group]
+        if verdict.was_queued and group.spec.group.shape.queue_attempts:
+            self._queue_again(claim, group)
+            return
         keep_for = self._options.keep_failed_vms if "failure" in claim.report else None
         last_seen = None
         if claim.unlisted or not claim.vm.alive:
@@ -65,6 +69,17 @@ class Reconciler:
                 short.append(group)
         self._term.short_since = (self._term.short_since or self._now) if short else None
         self._term.is_waiting_for_vms = self._is_waiting_for(short)
+
+    def _queue_again(self, claim: Claim, group: GroupState) -> None:
+        """A long wait is several short requests, so that none outlives a cluster that is left."""
+        shape = group.spec.group.shape
+        self._state.remove(claim, "its time in the cloud's queue was up")
+        if claim.leaving:
+            return
+        self._state.add_claim(group, claim.attempt + 1)
+        if claim.attempt >= shape.queue_attempts and not group.blocked:
+            group.blocked, group.obstacle = True, plan.queue_error(claim, shape)
+            self._state.note(group.obstacle)
 
     def _heed_notice(self, claim: Claim) -> None:
         was_wanted = not claim.leaving

@@ -42,18 +42,21 @@ class GroupSpec:
     offerings: Sequence[Offering] = ()
     prices: Mapping[str, Price] = field(default_factory=dict)
     """By ``cost.price_key``, if something needs them."""
+    obtainability: Mapping[Offering, float] = field(default_factory=dict, compare=False)
+    """The cloud's advice, by which the offerings were ranked. It is not shared."""
 
     def price(self, offering: Offering) -> Price:
         return self.prices.get(cost.price_key(offering), Price())
 
     def beside(self, workers: GroupSpec) -> GroupSpec:
         """For the scheduler, whose zone becomes everyone's and must sell the workers' machines."""
-        rank: dict[str, int] = {}
         types = list(dict.fromkeys(offering.machine_type for offering in workers.offerings))
-        for offering in workers.offerings:
-            rank.setdefault(offering.zone, types.index(offering.machine_type))
-        shared = [offering for offering in self.offerings if offering.zone in rank]
-        shared.sort(key=lambda each: rank[each.zone])
+        own_types = list(dict.fromkeys(offering.machine_type for offering in self.offerings))
+        best: dict[str, tuple[int, int]] = {}
+        for place, offering in enumerate(workers.offerings):
+            best.setdefault(offering.zone, (types.index(offering.machine_type), place))
+        shared = [offering for offering in self.offerings if offering.zone in best]
+        shared.sort(key=lambda o: (best[o.zone][0], own_types.index(o.machine_type), best[o.zone]))
         return replace(self, offerings=shared) if shared else self
 
     @property

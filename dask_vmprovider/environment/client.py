@@ -110,7 +110,7 @@ class Client:
     folders: Sequence[Path] = ()
     """Those of its ``paths`` that belong to no environment."""
     loaded: Collection[str] = ()
-    """The names of all modules in use."""
+    """The names of all modules in use, in the order of their import."""
     sends_script: bool = False
     """Whether ``script`` is to run on a VM, and is not this process."""
     cwd: Path = field(default_factory=Path.cwd)
@@ -132,7 +132,7 @@ class Client:
             to_run or script,
             {} if to_run else _imported_from(loose),
             folders=loose,
-            loaded=() if to_run else set(sys.modules.copy()),
+            loaded=() if to_run else dict.fromkeys(sys.modules.copy()),
             sends_script=bool(to_run),
             cwd=cwd or Path.cwd(),
         )

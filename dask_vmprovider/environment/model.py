@@ -22,5 +22,7 @@ class Environment:
     """By their paths in the VMs' working folder."""
     sources: Mapping[str, Path] = field(default_factory=dict)
     """The user's own code among ``files``, by its path under ``site-packages``."""
+    imported: Sequence[str] = field(default=(), repr=False)
+    """The modules of its packages that this process has imported."""
     resolutions: Mapping[str, Any] = field(default_factory=dict, repr=False)
     """What a later plan may reuse, by a digest of all that it depends on."""

@@ -18,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 from dask_vmprovider._support.files import sha256_of
 from dask_vmprovider.agent.install.indexes import PYPI
-from dask_vmprovider.environment import conda, indexes, selection, sources
+from dask_vmprovider.environment import bytecode, conda, indexes, selection, sources
 from dask_vmprovider.environment.client import OURS, Client
 from dask_vmprovider.environment.conda_solver import micromamba_sources
 from dask_vmprovider.environment.files import gather
@@ -81,7 +81,11 @@ def make_plan(
     if planner is None:
         return plan
     return replace(
-        plan, files=planner.files, sources=planner.sources, resolutions=planner.resolutions
+        plan,
+        files=planner.files,
+        sources=planner.sources,
+        imported=planner.imported,
+        resolutions=planner.resolutions,
     )
 
 
@@ -110,6 +114,7 @@ class _Planner:
         self.notes = notes
         self.files: dict[str, Path] = {}
         self.sources: dict[str, Path] = {}
+        self.imported: list[str] = []
         self.resolutions: dict[str, _Resolution] = {}
         self._earlier = earlier.resolutions if earlier else {}
         self._scripts = [path for path in working_files if path.suffix == ".py"]
@@ -148,7 +153,15 @@ class _Planner:
         self.files |= found.uv_files | {wheel.path.name: wheel.path for wheel in shipped}
         entries = {each["name"]: each for each in found.packages}
         entries |= {wheel.name: wheel.entry for wheel in shipped if not options.ignores(wheel.name)}
-        return {"packages": list(entries.values()), "conda": found.conda.packages, "uv": found.uv}
+        plan = {"packages": list(entries.values()), "conda": found.conda.packages, "uv": found.uv}
+        if target.key == "local":
+            return plan
+        # Both clouds' SDKs and two installers weigh more than Dask, NumPy and pandas together.
+        later = selection.only_for_library(client, names) & entries.keys()
+        if options.runs_library or self.wanted:  # which may need them at once
+            later = set()
+        self.imported = bytecode.imported(client, planned - later)
+        return {**plan, "deferred": {n: sorted(client.packages[n].modules) for n in sorted(later)}}
 
     def _resolve(self, target: Target, names: set[str], runs_library: bool) -> _Resolution:
         options, client, wanted = self.options, self.client, self.wanted

@@ -67,6 +67,12 @@ def choose(
     return {name for name in names | ({OURS} & set(installed)) if not options.ignores(name)}
 
 
+def only_for_library(client: Client, names: set[str]) -> set[str]:
+    """Those of the packages that are here only because this library needs them."""
+    ours = closure(client, [OURS], client.markers)
+    return names & ours - {OURS} - closure(client, {*CORE, *names - ours}, client.markers)
+
+
 def only_for_client(names: Iterable[str], target: Target) -> set[str]:
     """The packages that exist for the sake of the client's platform."""
     if not target.foreign:

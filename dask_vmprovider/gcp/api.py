@@ -39,10 +39,11 @@ BATCH_SIZE = 500
 
 
 _VERSIONS = {"tpu": "v2"}
+_ENDPOINTS = {"compute": ENDPOINT, "storage": "https://storage.googleapis.com/storage/v1/"}
 
 
 def _default_endpoint(service: str) -> str:
-    return ENDPOINT if service == "compute" else f"https://{service}.googleapis.com/"
+    return _ENDPOINTS.get(service, f"https://{service}.googleapis.com/")
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from dask_vmprovider.errors import (
     TransientError,
     VMProviderError,
 )
-from dask_vmprovider.gcp import families, gpus, names
+from dask_vmprovider.gcp import disks, families, gpus, names
 from dask_vmprovider.gcp.api import Api, Json
 from dask_vmprovider.gcp.auth import gcloud_setting
 from dask_vmprovider.gcp.errors import NotFoundError
@@ -22,7 +22,7 @@ from dask_vmprovider.model import Offering, Shape
 from dask_vmprovider.placement.gpus import gpu_matches
 
 DEFAULT_REGION = "us-central1"
-_FIELDS = "guestCpus,memoryMb,architecture,accelerators,isSharedCpu"
+_FIELDS = "guestCpus,memoryMb,architecture,accelerators,isSharedCpu,bundledLocalSsds"
 
 
 def places(options: GCPOptions) -> tuple[str, ...]:
@@ -51,6 +51,7 @@ def _offering(zone: str, machine: Json) -> Offering:
         gpus=cards.get("guestAcceleratorCount", 0),
         gpu_type=cards.get("guestAcceleratorType", ""),
         burstable=machine.get("isSharedCpu", False),
+        local_ssd=disks.bundled(machine),
     )
 
 

@@ -65,6 +65,7 @@ def to_vm(instance: Json) -> VM:
         private_address=interface.get("networkIP"),
         public_address=(interface.get("accessConfigs") or [{}])[0].get("natIP"),
         reason=instance.get("statusMessage", ""),
+        queued=instance["status"] == "PENDING",
         stopped=datetime.fromisoformat(stopped).timestamp() if stopped else None,
     )
 

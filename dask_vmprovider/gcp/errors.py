@@ -280,7 +280,7 @@ _STATUS_TABLE: tuple[tuple[str, type[VMProviderError], str], ...] = (
     ),
     ("USER_PROJECT_DENIED", errors.CredentialsError, _OTHER_QUOTA_PROJECT),
     ("RATE_LIMIT_EXCEEDED|per minute", errors.TransientError, _AGAIN),
-    ("^UNAUTHENTICATED|SCOPE_INSUFFICIENT", errors.CredentialsError, LOG_IN),
+    ("^UNAUTHENTICATED|^HTTP 401|SCOPE_INSUFFICIENT", errors.CredentialsError, LOG_IN),
     (
         # The second is about one type in one zone, for which the project has no quota.
         "^RESOURCE_EXHAUSTED.*[Qq]uota|permission to submit requests into this queue",
@@ -294,7 +294,7 @@ _STATUS_TABLE: tuple[tuple[str, type[VMProviderError], str], ...] = (
         errors.PermissionDeniedError,
         "Ask for the permission in project {project}. `dask-vm doctor` names any others you lack.",
     ),
-    ("^NOT_FOUND", NotFoundError, "Check the option that names it."),
+    ("^NOT_FOUND|^HTTP 404", NotFoundError, "Check the option that names it."),
     ("^ALREADY_EXISTS", AlreadyExistsError, "Use another name."),
     ("^ABORTED|^FAILED_PRECONDITION.*(?i:state)", BusyError, _AGAIN),
     (

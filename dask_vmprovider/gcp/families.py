@@ -65,6 +65,16 @@ def takes_placement(machine_type: str) -> bool:
     return family(machine_type) not in _NO_PLACEMENT
 
 
+def takes_flex_start(machine_type: str) -> bool:
+    """So does an N1 with attached GPUs."""
+    return family(machine_type) in _NO_LIVE_MIGRATION - {"h3", "a4x"} or has_tpus(machine_type)
+
+
+def takes_hyperdisk(machine_type: str) -> bool:
+    """Whether it is known to boot from one."""
+    return family(machine_type) in _HYPERDISK_ONLY | {"c3", "c3d", "a3", "h3", "m3", "z3"}
+
+
 def boots_from(machine_type: str, disk_type: str) -> bool:
     if disk_type.startswith("hyperdisk-"):
         return family(machine_type) not in _NO_HYPERDISK

@@ -53,7 +53,7 @@ def check(shape: Shape) -> None:
 
 def check_market(sold: list[Offering], shape: Shape) -> None:
     """Refuse a few GPUs on demand, where only a machine with many more is sold that way."""
-    if shape.spot_policy != "on-demand" or not shape.gpu_type:
+    if shape.spot_policy != "on-demand" or "flex_start" in shape.extras or not shape.gpu_type:
         return
     close = [
         each.machine_type
@@ -63,7 +63,7 @@ def check_market(sold: list[Offering], shape: Shape) -> None:
     if close and all(map(families.is_spot_only, close)):
         raise MachineTypeError(
             f"Machines with {shape.gpus} x {shape.gpu_type} are not sold on demand.",
-            "Pass spot=True, or ask for 8 GPUs.",
+            "Pass spot=True or flex_start=True, or ask for 8 GPUs.",
         )
 
 

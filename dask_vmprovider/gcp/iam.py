@@ -68,6 +68,10 @@ CALLS: dict[str, dict[str, tuple[str, ...]]] = {
         "instances.bulkInsert": ("compute.resourcePolicies.use",),
         "resourcePolicies.get": ("compute.resourcePolicies.get",),
     },
+    "reservation": {"reservations.get": ("compute.reservations.get",)},
+    "flex_start": {"instances.insert": ("compute.instances.create",)},
+    "capacity advice": {"advice.capacity": ("compute.advice.capacity",)},
+    "near": {"storage:buckets.getStorageLayout": ("storage.objects.list",)},
     "TPU slices": {
         _NODES + "acceleratorTypes.get": ("tpu.acceleratortypes.get",),
         _NODES + "nodes.create": ("tpu.nodes.create",),
@@ -98,6 +102,7 @@ def missing(project: Project, shape: Shape, *, firewall: bool) -> list[str]:
         "service_account": options.service_account,
         "instance_template": options.instance_template,
         "placement_policy": "placement_policy" in shape.extras,
+        "reservation": "reservation" in shape.extras,
         "TPU slices": any(map(tpu_catalog.is_slice, shape.machine_types)),
     }
     needed = needed_for(*(purpose for purpose, wished in wishes.items() if wished))

@@ -47,7 +47,7 @@ def launch(api: Api, inventory: Inventory, request: LaunchRequest, body: Json) -
         except VMProviderError as blind:  # the VMs may well exist
             raise _unknown(blind) from blind
         if made or error is None:
-            return Launched(_describe(inventory, request, made), error)
+            return Launched(describe(inventory, request, made), error)
         if not isinstance(error, TransientError):
             raise error
         # The same id would only bring back the same failure. Deriving the next from it keeps a
@@ -141,7 +141,7 @@ def _hidden_cause(api: Api, request: LaunchRequest, operation: Json) -> VMProvid
     return min(causes, key=lambda cause: isinstance(cause, TransientError), default=None)
 
 
-def _describe(inventory: Inventory, request: LaunchRequest, made: list[str]) -> list[VM]:
+def describe(inventory: Inventory, request: LaunchRequest, made: list[str]) -> list[VM]:
     offering = request.offering
     try:
         listed = inventory.named(request.cluster.id, offering.zone, made)

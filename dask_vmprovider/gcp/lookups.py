@@ -6,9 +6,10 @@ import dataclasses
 import functools
 
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.gcp import families, gpus, names, overrides
+from dask_vmprovider.gcp import disks, families, gpus, names, overrides
 from dask_vmprovider.gcp.api import Api, schemas
 from dask_vmprovider.gcp.auth import Login
+from dask_vmprovider.gcp.capacity import Reservation, find_reservation
 from dask_vmprovider.gcp.catalog import Catalog, places
 from dask_vmprovider.gcp.compute import Deletions, Inventory
 from dask_vmprovider.gcp.errors import NotFoundError
@@ -45,8 +46,19 @@ class Project:
         self.slices = Slices(self.api, self.places, lambda: self.catalog.zones)
         self.tpu_runtime = functools.cache(functools.partial(find_runtime, self.api))
         self.subnet = functools.cache(self._find_subnet)
+        self._reservations = functools.cache(self._find_reservation)
+
+    def reservation(self, shape: Shape) -> Reservation | None:
+        named = shape.extras.get("reservation")
+        return self._reservations(named) if named else None
 
     def offerings(self, shape: Shape) -> list[Offering]:
+        if reservation := self.reservation(shape):
+            is_default = shape.machine_types in ((), self.options.default_machine_types)
+            return reservation.narrow(self._named(reservation.shape(shape, is_default)))
+        return self._named(shape)
+
+    def _named(self, shape: Shape) -> list[Offering]:
         shape = self.template.shape(shape)
         check_shape(self.options, shape)
         gpus.check(shape)
@@ -61,6 +73,8 @@ class Project:
         return self._placed(found, shape)
 
     def catalogue(self, shape: Shape) -> list[Offering]:
+        if self.reservation(shape):
+            return self.offerings(shape)
         shape = self.template.shape(shape)
         check_shape(self.options, shape)
         gpus.check(shape)
@@ -83,15 +97,23 @@ class Project:
         if tpu_catalog.is_slice(offering.machine_type):
             return {}  # the TPU API has quotas of its own, which it does not report
         shape = self.template.shape(shape)
-        disk = shape.extras.get("disk_type") or families.billed_disk_type(offering.machine_type)
+        disk = disks.boot_type(shape) or families.billed_disk_type(offering.machine_type)
         size = shape.disk_size or DEFAULT_DISK_GB
+        if "flex_start" in shape.extras:  # it draws on the quota of spot VMs
+            offering = dataclasses.replace(offering, spot=True)
+        if "reservation" in shape.extras:  # which has taken its share of these already
+            offering = dataclasses.replace(offering, cpus=0, gpus=0, local_ssd=0)
         return self.quotas.use(offering, disk, size, self.options.public_ip)
+
+    def _find_reservation(self, path: str) -> Reservation:
+        return find_reservation(self.api, self.catalog.zones, path)
 
     def _find_subnet(self, region: str) -> Subnet:
         return find_subnet(self.api, self.options, region)
 
     def _placed(self, offerings: list[Offering], shape: Shape) -> list[Offering]:
         """Those where the shape's placement policy is, once its raw fields have been checked."""
+        offerings = [disks.with_local_ssd(each, shape) for each in offerings]
         if fields := shape.extras.get("instance_overrides"):
             schema = {"$ref": "InstanceProperties"}
             if unknown := list(overrides.unknown_fields(fields, schema, schemas())):

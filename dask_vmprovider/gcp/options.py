@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 from dask_vmprovider.errors import ConfigurationError, MachineTypeError
-from dask_vmprovider.gcp import families, names, overrides, parsers
-from dask_vmprovider.gcp.names import NAME, REGION
+from dask_vmprovider.gcp import disks, families, names, overrides, parsers
+from dask_vmprovider.gcp.names import NAME, REGION, ZONE
 from dask_vmprovider.gcp.parsers import CLOUD_PLATFORM, IN_PROJECT, PRIVATE_KEY
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import SCHEDULER, WORKER, Shape
-from dask_vmprovider.options import parse
+from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.cloud import CloudOptions
 from dask_vmprovider.options.declare import Alias, option
 
 _VM_EXTRAS = ("disk_type", "source_image", "startup_script", "instance_overrides")
+_WAYS_TO_BUY = ("reservation", "flex_start")
 _TPU_EXTRAS = ("tpu_runtime", "tpu_queue_timeout", "tpu_accept_leak_risk")
 
 
@@ -43,8 +45,8 @@ class GCPOptions(CloudOptions):
     zone: tuple[str, ...] = option(
         (),
         parsers.places,
-        """A zone, a list of zones to try in order, or a region. By default gcloud's zone or
-        region, or else us-central1.""",
+        """A zone or a region, or a list of either to try in order. By default the region of
+        `near`, or gcloud's zone or region, or else us-central1.""",
         locates=True,
         public=True,
     )
@@ -119,6 +121,29 @@ class GCPOptions(CloudOptions):
         "The boot disk's type. By default a balanced SSD that suits the machine type.",
         per_group=True,
         chooses_machine=False,
+    )
+    disk_throughput: int | None = option(
+        None,
+        values.throughput(disks.FREE_THROUGHPUT, disks.MOST_THROUGHPUT),
+        """The boot disk's speed in MiB/s, from 140 to 2,400. It takes a Hyperdisk, so a machine
+        type that boots from one is picked.""",
+        per_group=True,
+    )
+    reservation: str | None = option(
+        None,
+        parsers.matching(
+            rf"(?:{IN_PROJECT}(?:zones/{ZONE}/)?reservations/)?{NAME}",
+            "a reservation's name or path",
+        ),
+        "A reservation for the workers, by name or path. They get its zone and machine type.",
+        per_group=True,
+    )
+    flex_start: float | None = option(
+        None,
+        parsers.flex_start,
+        """Ask for the workers as flex-start VMs, which wait for GPUs for up to this long (True: an
+        hour), and then run for seven days at most.""",
+        per_group=True,
     )
     startup_script: bool | None = option(
         None,
@@ -235,9 +260,16 @@ class GCPOptions(CloudOptions):
                 f"The subnetwork is in {region}, but {outside[0]} is not.",
                 "Drop zone, or choose a subnetwork in its region.",
             )
+        self.refuse_beside_regions("reservation", "placement_policy")
         check_options(self)
         for group in (SCHEDULER, WORKER):
             check_shape(self, self.shape(group))
+
+    def for_start(self) -> Self:
+        options = super().for_start()
+        if self.flex_start and not self.is_stated("start_timeout"):
+            return options._with(start_timeout=self.start_timeout + self.flex_start)
+        return options
 
     def for_group(self, arguments: Mapping[str, Any]) -> Self:
         given = self.parsed(arguments)
@@ -251,20 +283,49 @@ class GCPOptions(CloudOptions):
         return options
 
     def extras(self, group: str) -> Mapping[str, Any]:
-        theirs = () if group == SCHEDULER else ("placement_policy", *_TPU_EXTRAS)
-        values = {name: getattr(self, name) for name in (*_VM_EXTRAS, *theirs)}
+        theirs = () if group == SCHEDULER else ("placement_policy", *_WAYS_TO_BUY, *_TPU_EXTRAS)
+        given = {name: getattr(self, name) for name in (*_VM_EXTRAS, *theirs)}
         defaults = self.declarations()
-        return {name: each for name, each in values.items() if each != defaults[name].default}
+        return {name: each for name, each in given.items() if each != defaults[name].default}
 
     def shape(self, group: str) -> Shape:
-        shape = super().shape(group)
+        throughput = self.disk_throughput if self.gets_fast_disks(group) else None
+        shape = replace(super().shape(group), disk_throughput=throughput)
+        if self.flex_start and group != SCHEDULER:
+            shape = self._queued(shape, self.flex_start)
         if self.tpu_type and group != SCHEDULER:
             return replace(shape, machine_types=(self.tpu_type,))
         is_default = shape.machine_types == self.default_machine_types
+        if is_default and throughput and not self.instance_template:
+            return replace(shape, machine_types=())
+        if is_default and "reservation" in shape.extras:
+            return shape
         if is_default and self.on_host_maintenance == "TERMINATE" and not self.instance_template:
             # Programs for dask-cloudprovider often pass this, and an on-demand E2 refuses it.
             return replace(shape, machine_types=("n2-standard-4",))
         return shape
+
+    def _queued(self, shape: Shape, wait: float) -> Shape:
+        """A request outlives a client that is killed, so each ends before the cluster would."""
+        limits = self.max_lifetime, None if self.detached else self.no_client_timeout
+        longest = min(parsers.LONGEST_QUEUE, *(limit or math.inf for limit in limits))
+        attempts = min(math.ceil(wait / longest), int(wait // parsers.SHORTEST_QUEUE))
+        return replace(shape, queue_timeout=wait / attempts, queue_attempts=attempts)
+
+    def has_default_machine(self, role: str) -> bool:
+        return super().has_default_machine(role) and "reservation" not in self.extras(role)
+
+    @property
+    def needs_worker_vm(self) -> bool:
+        return bool(self.reservation or self.flex_start)
+
+    @property
+    def named_regions(self) -> tuple[str, ...]:
+        named = (*map(names.region_of, self.zone), self.subnet_region)
+        return tuple(dict.fromkeys(filter(None, named)))
+
+    def in_region(self, region: str) -> Self:
+        return self._with(zone=(region,))
 
     @property
     def ssh_metadata(self) -> dict[str, str]:
@@ -331,6 +392,15 @@ def check_shape(options: GCPOptions, shape: Shape) -> None:
         raise ConfigurationError(
             "Compute Engine takes no max_spot_price: its spot prices are fixed.", "Drop it."
         )
+    disks.check(shape)
+    ways = [name for name in _WAYS_TO_BUY if name in shape.extras]
+    ways += ["spot_policy"] * (shape.spot_policy != "on-demand")
+    if ways[1:]:
+        raise ConfigurationError(
+            f"{ways[0]} and {ways[1]} are two ways to buy the workers.", "Give only one."
+        )
+    if "flex_start" in ways and not (shape.gpus or shape.machine_types):
+        raise _no_flex_start("A machine with no GPU")
     for machine_type in shape.machine_types:
         is_slice = tpu_catalog.is_slice(machine_type)
         if (is_slice or families.has_tpus(machine_type)) and (shape.gpus or shape.arm):
@@ -353,10 +423,15 @@ def objection(
             f"Compute Engine lists {machine_type}, but only the TPU API makes v5e TPUs.",
             'Pass a tpu_type such as "v5litepod-4".',
         )
-    if families.is_spot_only(machine_type) and shape.spot_policy == "on-demand":
+    is_flex = "flex_start" in shape.extras
+    if is_flex and not (gpus or families.takes_flex_start(machine_type)):
+        return _no_flex_start(machine_type)
+    if error := disks.objection(machine_type, shape):
+        return error
+    if families.is_spot_only(machine_type) and shape.spot_policy == "on-demand" and not is_flex:
         return MachineTypeError(
             f"{machine_type} VMs are not sold on demand.",
-            'Pass spot=True, or choose "a3-highgpu-8g", which has eight GPUs.',
+            'Pass spot=True or flex_start=True, or choose "a3-highgpu-8g", which has eight GPUs.',
         )
     disk_type = shape.extras.get("disk_type")
     if disk_type and not families.boots_from(machine_type, disk_type):
@@ -381,6 +456,13 @@ def objection(
     return None
 
 
+def _no_flex_start(machine: str) -> MachineTypeError:
+    return MachineTypeError(
+        f"{machine} is not sold with flex_start, which is for GPUs, TPU VMs and H4D.",
+        "Add worker_gpu=1 and a gpu_type, or drop flex_start.",
+    )
+
+
 def _has_identity(options: GCPOptions) -> bool:
     scopes = options.instance_scopes or [CLOUD_PLATFORM]
     return bool(options.service_account) and CLOUD_PLATFORM in scopes
@@ -393,8 +475,10 @@ def _check_slice(options: GCPOptions, tpu_type: str, shape: Shape) -> None:
             f"The hosts of a TPU slice have {tpu_catalog.DISK_GB} GB disks, not {shape.disk_size}.",
             "Lower filesystem_size for this group.",
         )
-    if "placement_policy" in shape.extras:
-        raise ConfigurationError("TPU slices take no placement_policy.", "Drop it.")
+    given = {"disk_throughput": shape.disk_throughput, "local_ssd": shape.local_ssd, **shape.extras}
+    for name in ("placement_policy", "disk_throughput", "local_ssd", *_WAYS_TO_BUY):
+        if given.get(name):
+            raise ConfigurationError(f"TPU slices take no {name}.", "Drop it.")
     if not _has_identity(options) and not shape.extras.get("tpu_accept_leak_risk"):
         raise ConfigurationError(
             "A TPU slice is billed until it is deleted, even when powered off. To delete itself "

@@ -17,6 +17,8 @@ from dask_vmprovider.options import parse
 SCOPE_PREFIX = "https://www.googleapis.com/auth/"
 CLOUD_PLATFORM = SCOPE_PREFIX + "cloud-platform"
 PRIVATE_KEY = "PRIVATE KEY"
+SHORTEST_QUEUE, LONGEST_QUEUE = 90, 7200
+"""The seconds for which one flex-start request may wait."""
 _GCLOUD_SCOPES = {
     "storage-ro": "devstorage.read_only",
     "storage-rw": "devstorage.read_write",
@@ -57,11 +59,19 @@ IN_PROJECT = rf"(?:projects/{PROJECT}/)?"
 
 
 def places(value: Any) -> tuple[str, ...]:
-    wanted = 'a zone such as "us-central1-a", a list of zones, or a region such as "us-central1"'
+    wanted = 'a zone such as "us-central1-a", a region such as "us-central1", or a list of either'
     found = distinct(named("(?:zones|regions)", f"{ZONE}|{REGION}", wanted))(value)
-    if len(found) > 1 and any(map(names.is_region, found)):
-        raise ValueError(f"must be {wanted}")
+    if len({*map(names.is_region, found)}) > 1:
+        raise ValueError(f"must be {wanted}, but not of both")
     return found
+
+
+def flex_start(value: Any) -> float | None:
+    if isinstance(parse.typed(value), bool) or str(value).strip().isalpha():
+        return 3600.0 if parse.boolean(value) else None
+    if (seconds := parse.duration(value)) < SHORTEST_QUEUE:
+        raise ValueError(f"must be true, or a time of {SHORTEST_QUEUE} seconds or more")
+    return seconds
 
 
 def labels(value: Any) -> dict[str, str]:

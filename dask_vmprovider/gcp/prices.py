@@ -6,11 +6,11 @@ import logging
 import math
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from dask_vmprovider._support.disk_cache import cached
 from dask_vmprovider.errors import VMProviderError
-from dask_vmprovider.gcp import families, gpus, names
+from dask_vmprovider.gcp import disks, families, gpus, names
 from dask_vmprovider.gcp.api import Api, Json
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import Offering
@@ -41,10 +41,12 @@ _PART = re.compile(
 )
 _SHARED_CORES = {"e2-micro": 0.25, "e2-small": 0.5, "e2-medium": 1.0}
 _LOCAL_SSD = "local ssd"
+_THROUGHPUT, _IOPS = "Hyperdisk Balanced Throughput", "Hyperdisk Balanced IOPS"
+_FLEX = "flex "
 _LOCAL_GIB_PER_GPU = {"a2-ultragpu": 375, "a3-highgpu": 750, "a3-megagpu": 750}
 _GPU_NAMES = {"Nvidia H100 80GB Mega GPU": "h100-mega-80gb", "RTX 6000 96GB": "rtx-pro-6000"}
-# These are sold by reservation, or come with local SSDs or extended memory of an unknown size.
-_UNPRICED = re.compile(r"^(a3-ultra|a3-edge|a4|z3-)|lssd$|-ext$|-metal$|custom-[a-z]")
+# These are sold by reservation, or their local SSDs or extended memory have prices of their own.
+_UNPRICED = re.compile(r"^(a3-ultra|a3-edge|a4|z3-)|^(?!c3d?-).*lssd$|-ext$|-metal$|custom-[a-z]")
 _TPUS = {"v5litepod": "v5e", "v5p": "v5p", "v6e": "v6e", "ct5p": "v5p", "ct6e": "v6e"}
 _Rates = Mapping[str, float | None]
 
@@ -57,23 +59,28 @@ class Prices:
         self._regions: Mapping[str, _Rates] = {}
         self._asked = -math.inf
 
-    def machine(self, offering: Offering) -> float | None:
+    def machine(self, offering: Offering, is_flex: bool = False) -> float | None:
+        """A part with no flex-start price of its own counts at its on-demand price."""
         rates, market = self._rates(offering.zone), "spot " * offering.spot
-        total = 0.0
-        for item, amount in _parts(offering).items():
-            if (rate := rates.get(market + item)) is None:
-                return None
-            total += rate * amount
-        return total or None
+        return _sum(
+            (rates.get(_FLEX * is_flex + market + item, rates.get(market + item)), amount)
+            for item, amount in _parts(offering).items()
+        )
 
-    def disk(self, zone: str, disk_type: str | None, gigabytes: int) -> float | None:
-        rate = self._rates(zone).get(disk_type or "")
-        return None if rate is None else rate * gigabytes / HOURS_A_MONTH
+    def disk(
+        self, zone: str, disk_type: str | None, gigabytes: int, throughput: int | None = None
+    ) -> float | None:
+        parts = {disk_type or "": gigabytes}
+        if throughput:
+            parts[_THROUGHPUT] = throughput - disks.FREE_THROUGHPUT
+            parts[_IOPS] = disks.iops_for(throughput) - disks.FREE_IOPS
+        rates = self._rates(zone)
+        return _sum((rates.get(item), n / HOURS_A_MONTH) for item, n in parts.items() if n)
 
     def _rates(self, zone: str) -> _Rates:
         if not self._regions and time.monotonic() - self._asked > RETRY_SECONDS:
             try:
-                key = ["gce prices", 2, self._api.endpoint("cloudbilling")]
+                key = ["gce prices", 3, self._api.endpoint("cloudbilling")]
                 self._regions = cached(key, self._fetch)
             except VMProviderError as error:
                 logger.info("Prices are unknown. %s", error)
@@ -93,6 +100,15 @@ class Prices:
         return regions
 
 
+def _sum(parts: Iterable[tuple[float | None, float]]) -> float | None:
+    total = 0.0
+    for rate, amount in parts:
+        if rate is None:
+            return None
+        total += rate * amount
+    return total or None
+
+
 def _item(sku: Json) -> str | None:
     usage = sku.get("category", {}).get("usageType")
     market = {"OnDemand": "", "Preemptible": "spot "}.get(usage)
@@ -103,8 +119,12 @@ def _item(sku: Json) -> str | None:
         "",
         sku.get("description", ""),
     )
-    if words in _DISKS:
-        return _DISKS[words]
+    if words in _DISKS or words in (_THROUGHPUT, _IOPS):
+        return _DISKS.get(words, words)
+    words, is_flex = re.subn(
+        r"^DWS Defined Duration | attached to DWS Defined Duration VMs", "", words
+    )
+    market += _FLEX * bool(is_flex)
     if words == "SSD backed Local Storage":
         return market + _LOCAL_SSD
     if words in _GPU_NAMES:
@@ -124,7 +144,8 @@ def _rate(sku: Json, item: str) -> float | None:
     expression = (sku.get("pricingInfo") or [{}])[-1].get("pricingExpression", {})
     is_disk = item in _DISKS.values() or item.endswith(_LOCAL_SSD)
     unit = "GiBy.mo" if is_disk else "GiBy.h" if item.endswith("ram") else "h"
-    if expression.get("usageUnit") != unit or not expression.get("tieredRates"):
+    units = ("mo", "MiBy.mo", "MiBy/s.mo") if item in (_THROUGHPUT, _IOPS) else (unit,)
+    if expression.get("usageUnit") not in units or not expression.get("tieredRates"):
         return None
     # An earlier tier is a free allowance, which the project may have used up.
     money = expression["tieredRates"][-1].get("unitPrice", {})
@@ -151,6 +172,10 @@ def _parts(offering: Offering) -> dict[str, float]:
     if offering.gpus:
         cards = families.PART_OF_A_CARD.get(name, offering.gpus)
         parts[f"gpu {gpus.model(offering.gpu_type)}"] = cards
-    if gibibytes := _LOCAL_GIB_PER_GPU.get(name.rpartition("-")[0]):
-        parts[_LOCAL_SSD] = gibibytes * offering.gpus / HOURS_A_MONTH
+    # The record of an older cluster has no size for the disks that come with a machine.
+    bundled = _LOCAL_GIB_PER_GPU.get(name.rpartition("-")[0], 0) * offering.gpus
+    if gibibytes := offering.local_ssd or bundled:
+        parts[_LOCAL_SSD] = gibibytes / HOURS_A_MONTH
+    elif name.endswith("lssd"):
+        return {}
     return parts

@@ -7,12 +7,24 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dask_vmprovider.abilities import Allowance, Finding, Quota
+from dask_vmprovider.abilities import Allowance, Bucket, Finding, Quota
 from dask_vmprovider.errors import ConfigurationError, PermissionDeniedError, VMProviderError
 from dask_vmprovider.firewall import Firewall
-from dask_vmprovider.gcp import compute, diagnostics, families, iam, leftovers, names, quotas
+from dask_vmprovider.gcp import (
+    buckets,
+    capacity,
+    compute,
+    diagnostics,
+    disks,
+    families,
+    iam,
+    leftovers,
+    names,
+    quotas,
+)
 from dask_vmprovider.gcp.auth import log_in, log_in_as_vm
 from dask_vmprovider.gcp.firewall import ALLOW_PRIORITY, network_tags
+from dask_vmprovider.gcp.flex_start import launch_queued
 from dask_vmprovider.gcp.launch import launch
 from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.options import GCPOptions
@@ -122,7 +134,11 @@ class GCPProvider:
         request = replace(request, group=replace(request.group, shape=shape))
         disk = project.images.boot_disk(offering, shape)
         rest = project.template.rest()
-        wanted = bulk_insert(request, project.options, disk, subnet, tags, rest)
+        reservation = project.reservation(shape)
+        affinity = reservation.affinity if reservation else None
+        wanted = bulk_insert(request, project.options, disk, subnet, tags, rest, affinity)
+        if "flex_start" in shape.extras:
+            return launch_queued(project.api, project.inventory, request, wanted)
         launched = launch(project.api, project.inventory, request, wanted)
         if tag and launched.vms and request.group.name == SCHEDULER:
             try:
@@ -158,8 +174,8 @@ class GCPProvider:
                 self._project.slices.delete(slices)
 
     def leftovers(self, cluster_id: str | None) -> list[Resource]:
-        disks = leftovers.disks(self._project, cluster_id)
-        return disks if self._is_on_vm else disks + leftovers.rules(self._project, cluster_id)
+        found = leftovers.disks(self._project, cluster_id)
+        return found if self._is_on_vm else found + leftovers.rules(self._project, cluster_id)
 
     def remove(self, resource: Resource) -> None:
         leftovers.remove(self._project, resource)
@@ -187,7 +203,7 @@ class GCPProvider:
 
     def prices(self, offerings: Sequence[Offering], shape: Shape) -> dict[Offering, Price]:
         prices = self._project.prices
-        named = self._project.template.shape(shape).extras.get("disk_type")
+        named = disks.boot_type(self._project.template.shape(shape))
         sizes: dict[tuple[str, bool, bool], int | None] = {}
 
         def disk(offering: Offering) -> float | None:
@@ -204,9 +220,11 @@ class GCPProvider:
                 except VMProviderError:  # an image that is missing is not looked for again
                     sizes[kind] = None
             disk_type = named or families.billed_disk_type(offering.machine_type)
-            return (size := sizes[kind]) and prices.disk(offering.zone, disk_type, size)
+            size = sizes[kind]
+            return size and prices.disk(offering.zone, disk_type, size, shape.disk_throughput)
 
-        return {each: Price(prices.machine(each), disk(each)) for each in offerings}
+        is_flex = "flex_start" in shape.extras
+        return {each: Price(prices.machine(each, is_flex), disk(each)) for each in offerings}
 
     def disk_size(self, offering: Offering, shape: Shape) -> int:
         if is_slice(offering.machine_type):
@@ -223,14 +241,29 @@ class GCPProvider:
         if self.options.instance_template:  # what looks like a default may be the template's
             return Allowance(found)
         family = "n2" if self.options.on_host_maintenance == "TERMINATE" else "e2"
-        disks = () if self.options.source_image else (30,)  # another image may be larger
-        return Allowance(found, smaller_types=(f"{family}-standard-2",), smaller_disks=disks)
+        sizes = () if self.options.source_image else (30,)  # another image may be larger
+        return Allowance(found, smaller_types=(f"{family}-standard-2",), smaller_disks=sizes)
 
     def quota_use(self, offering: Offering, shape: Shape) -> Mapping[str, float]:
         return self._project.quota_use(offering, shape)
 
     def quota_request(self, quota: Quota, wanted: float) -> str:
         return quotas.request_command(self._project.id, quota, wanted)
+
+    def obtainability(
+        self, offerings: Sequence[Offering], shape: Shape, count: int
+    ) -> Mapping[Offering, float]:
+        return capacity.obtainability(self._project.api, offerings, shape, count)
+
+    def locate_bucket(self, url: str) -> Bucket:
+        project = self._project
+        return buckets.locate(project.api, url, names.region_of(project.places[0]))
+
+    def read_price(self, bucket: Bucket, region: str) -> float:
+        return buckets.read_price(bucket, region)
+
+    def bucket_advice(self) -> str:
+        return ""  # traffic to Google's own APIs does not pass Cloud NAT
 
     def stop(self, vms: Sequence[VM]) -> None:
         compute.stop(self._project.api, vms)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from dask_vmprovider.abilities import Quota
 from dask_vmprovider.errors import VMProviderError
-from dask_vmprovider.gcp import families, gpus, names
+from dask_vmprovider.gcp import disks, families, gpus, names
 from dask_vmprovider.gcp.api import Api
 from dask_vmprovider.model import Offering
 
@@ -66,6 +66,9 @@ class ProjectQuotas:
         regional = {"INSTANCES": 1, "IN_USE_ADDRESSES": int(public_ip)}
         if disk_type in _DISKS:
             regional[_DISKS[disk_type]] = gigabytes
+        if disks.to_attach(offering):
+            metric = on_market("LOCAL_SSD_TOTAL_GB", "PREEMPTIBLE_LOCAL_SSD_GB")
+            regional[metric] = offering.local_ssd
         if families.has_tpus(offering.machine_type):
             return {f"{region}/{metric}": n for metric, n in regional.items() if n}
         if offering.gpus:

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from dask_vmprovider.boot.cloudinit import HOME, UNITS
-from dask_vmprovider.gcp import families, names, overrides
+from dask_vmprovider.gcp import disks, families, names, overrides
 from dask_vmprovider.gcp.api import Json
 from dask_vmprovider.gcp.images import BootDisk
 from dask_vmprovider.gcp.network import Subnet
@@ -23,6 +23,8 @@ from dask_vmprovider.model import LaunchRequest
 SHORTEST_RUN = 30
 LONGEST_RUN = 120 * 24 * 3600
 NOTICE = 120
+_SHORTEST_FLEX_RUN, _LONGEST_FLEX_RUN = 600, 7 * 24 * 3600
+_LOCAL_SSD = {"type": "SCRATCH", "interface": "NVME", "initializeParams": {"diskType": "local-ssd"}}
 
 
 def bulk_insert(
@@ -32,13 +34,17 @@ def bulk_insert(
     subnet: Subnet,
     tags: Sequence[str],
     template: Json,
+    affinity: Json | None = None,
 ) -> Json:
     """Unlike ``insert``, it takes types and policies as bare names."""
-    offering, extras = request.offering, request.group.shape.extras
+    offering, shape, extras = request.offering, request.group.shape, request.group.shape.extras
     labels = {**options.instance_labels, **request.labels}
     new_disk: Json = {"sourceImage": disk.image, "diskSizeGb": str(disk.gigabytes)}
-    if disk_type := extras.get("disk_type") or families.default_disk_type(offering.machine_type):
+    if disk_type := disks.boot_type(shape) or families.default_disk_type(offering.machine_type):
         new_disk["diskType"] = disk_type
+    if shape.disk_throughput:
+        new_disk["provisionedThroughput"] = str(shape.disk_throughput)
+        new_disk["provisionedIops"] = str(disks.iops_for(shape.disk_throughput))
     interface: Json = {"network": subnet.network, "subnetwork": subnet.path}
     if options.public_ip:
         interface["accessConfigs"] = [{"type": "ONE_TO_ONE_NAT", "name": "External NAT"}]
@@ -64,8 +70,14 @@ def bulk_insert(
     if options.service_account:
         scopes = list(options.instance_scopes or [CLOUD_PLATFORM])
         properties["serviceAccounts"] = [{"email": options.service_account, "scopes": scopes}]
+    if "flex_start" in extras:
+        affinity = {"consumeReservationType": "NO_RESERVATION"}
+    if affinity:
+        properties["reservationAffinity"] = affinity
     properties = overrides.merge(template, properties)
     properties = overrides.merge(properties, extras.get("instance_overrides", {}))
+    have = sum(each.get("type") == "SCRATCH" for each in properties["disks"])
+    properties["disks"] += [_LOCAL_SSD] * (disks.to_attach(offering) - have)
     # Every disk that is made with the VM goes with it, and can be found if it does not.
     marks = {"autoDelete": True, "initializeParams": {"labels": labels}}
     properties["disks"] = [
@@ -96,6 +108,9 @@ def _scheduling(request: LaunchRequest, options: GCPOptions) -> Json:
             "instanceTerminationAction": "DELETE",
             "preemptionNoticeDuration": {"seconds": str(NOTICE)},
         }
+    if "flex_start" in request.group.shape.extras:
+        scheduling |= {"provisioningModel": "FLEX_START", "automaticRestart": False}
+        lifetime = max(_SHORTEST_FLEX_RUN, min(lifetime or math.inf, _LONGEST_FLEX_RUN))
     # Cutting a longer lifetime down would delete VMs early; their own timer keeps that one.
     if lifetime is not None and lifetime <= LONGEST_RUN:
         scheduling |= {

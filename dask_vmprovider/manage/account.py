@@ -31,6 +31,7 @@ from dask_vmprovider.session import (
     forwarding,
     notices,
     recorded_options,
+    regions,
 )
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.ui import progress
@@ -64,11 +65,14 @@ class Account:
 
     def provider(self, name: str | None = None) -> Provider:
         """With a ``name``, for where that cluster's record says that it is."""
-        options = self.options
-        if name is not None:
-            options = recorded_options.where_to_look(self.cloud.options_class, name, self.given)
-        provider: Provider = self.cloud.provider_class(options)
-        return provider
+        if name is None:
+            return self.providers()[0]
+        options = recorded_options.where_to_look(self.cloud.options_class, name, self.given)
+        return self.deadline().call(regions.provider_of, name, options, self.cloud.provider_class)
+
+    def providers(self) -> list[Provider]:
+        """Several, if a list of regions takes a listing for each."""
+        return self.deadline().call(regions.providers, self.options, self.cloud.provider_class)
 
     def find(self, name: str) -> tuple[Provider, list[VM]]:
         provider = self.provider(name)

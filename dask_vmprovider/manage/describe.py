@@ -27,6 +27,7 @@ from dask_vmprovider.model import (
     Stage,
     VMState,
     claim_name,
+    newest_scheduler,
 )
 from dask_vmprovider.options.declare import nearest
 from dask_vmprovider.session.reaper import live_clusters
@@ -41,7 +42,7 @@ def summary(cloud: str, vms: Sequence[VM], record: Record | None) -> Summary:
     is_labelled = any(PAUSED_LABEL in vm.labels for vm in vms)
     is_labelled &= bool(live_clusters(vms, time.time()))
     paused = is_labelled and not any(vm.alive for vm in vms)
-    scheduler = next((vm for vm in vms if vm.group == SCHEDULER), None)
+    scheduler = newest_scheduler(vms)
     if paused:
         state = "paused"
     elif is_labelled:

@@ -15,7 +15,7 @@ from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import groups, reaper
+from dask_vmprovider.session import groups, planning, reaper
 
 
 def diagnose(account: Account) -> list[Finding]:
@@ -40,9 +40,11 @@ def _unless_it_fits(finding: Finding, account: Account, provider: Provider) -> F
     return finding
 
 
-def plan(account: Account, options: Mapping[str, Any]) -> groups.Plan:
+def plan(account: Account, options: Mapping[str, Any]) -> planning.Plan:
     asked = account.with_options(options)
-    return asked.deadline().call(groups.plan, asked.options, asked.provider())
+    return asked.deadline().call(
+        planning.plan, asked.options, asked.cloud.provider_class(asked.options)
+    )
 
 
 def reap(
@@ -51,7 +53,9 @@ def reap(
     dry_run = checked("dry_run", parse.boolean, dry_run)
     firewalls = checked("firewalls", parse.boolean, firewalls)
     ids = None if only is None else {_id_of(each) for each in only}
-    return reaper.reap(account.provider(), dry_run, firewalls, account.options.close_timeout, ids)
+    return reaper.reap_all(
+        account.providers(), dry_run, firewalls, account.options.close_timeout, ids
+    )
 
 
 def _id_of(thing: object) -> str:

@@ -35,21 +35,21 @@ _ASKED_AT_ONCE = 8
 
 
 def summaries(account: Account, owner: str | None = None, ended: bool = False) -> list[Summary]:
-    provider, records, cloud = account.provider(), account.records(), account.cloud.name
-    deadline = account.deadline()
-    by_id: dict[str, list[VM]] = {}
-    everything = deadline.call(provider.list_vms, None)
-    for vm in everything:
-        if vm.state is not VMState.DELETING:
-            by_id.setdefault(vm.cluster_id, []).append(vm)
-    found = [summarize(account, provider, vms, records.get(key)) for key, vms in by_id.items()]
-    for key, record in records.items() if ended else ():
-        if key not in by_id and (
-            record.has_ended
-            or (not record.holder and deadline.call(endings.is_listed_by, provider, record))
-        ):
-            ending = deadline.call(endings.find_out, record, provider, everything)
-            found.append(describe.summary_of_ended(cloud, record, ending))
+    records, deadline, found = account.records(), account.deadline(), []
+    listings = [(each, deadline.call(each.list_vms, None)) for each in account.providers()]
+    for provider, everything in listings:
+        by_id: dict[str, list[VM]] = {}
+        for vm in everything:
+            if vm.state is not VMState.DELETING:
+                by_id.setdefault(vm.cluster_id, []).append(vm)
+        found += [
+            summarize(account, provider, vms, records.pop(k, None)) for k, vms in by_id.items()
+        ]
+    for record in records.values() if ended else ():
+        own = [each for each in listings if deadline.call(endings.is_listed_by, each[0], record)]
+        if record.has_ended or (own and not record.holder):
+            ending = deadline.call(endings.find_out, record, *(own or listings)[0])
+            found.append(describe.summary_of_ended(account.cloud.name, record, ending))
     return sorted((s for s in found if owner is None or s.owner == slug(owner)), key=_place)
 
 
@@ -58,13 +58,13 @@ def site(account: Account) -> Site:
 
 
 def elsewhere(account: Account) -> list[Elsewhere]:
-    provider, deadline = account.provider(), account.deadline()
+    providers, deadline = account.providers(), account.deadline()
     return [
         Elsewhere(record.cluster.name, record.cluster.id, dict(record.location))
         for record in account.records().values()
         if not record.has_ended
         and (record.expires or math.inf) > time.time()
-        and not deadline.call(endings.is_listed_by, provider, record)
+        and not any(deadline.call(endings.is_listed_by, each, record) for each in providers)
     ]
 
 

@@ -124,8 +124,10 @@ def on_one_vm(account: Account, is_strict: bool = True) -> Account:
     """
     known = account.cloud.options_class
     stated = known.parsed(account.given)
-    if stated.get("spot_policy", "on-demand") != "on-demand":
-        cause = "With no workers there is only the scheduler's VM, which is never a spot VM."
+    is_spot = stated.get("spot_policy", "on-demand") != "on-demand"
+    if is_spot or account.options.needs_worker_vm:
+        kind = "a spot VM" if is_spot else "reserved or queued"
+        cause = f"With no workers there is only the scheduler's VM, which is never {kind}."
         remedy = "Drop the option, or use `dask-vm batch`, whose tasks run on the workers."
         if is_strict:
             raise ConfigurationError(cause, remedy)

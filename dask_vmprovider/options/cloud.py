@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -13,6 +14,7 @@ from dask_vmprovider.options.cluster import SPOT_ALIAS, Options, spot_policy
 from dask_vmprovider.options.declare import Alias, option
 
 _ME = "me"
+_SAME_SCHEMES = {"s3a": "s3", "gcs": "gs"}
 
 
 def _least(value: Any) -> Any:
@@ -34,6 +36,16 @@ def _memory(value: Any) -> int:
     if size < 2**27:
         raise ValueError('must have a unit, as in "64 GiB"')
     return size
+
+
+def _bucket(value: Any) -> str:
+    url = re.fullmatch(r"(?i:([a-z][a-z0-9]*))://([\w.-]{3,222})(/[^\s?#]*)?", parse.text(value))
+    if not url:
+        raise ValueError('must be a bucket\'s URL, such as "s3://my-data/2026" or "gs://my-data"')
+    scheme = url[1].lower()
+    # What follows a wildcard is no prefix that a right could be limited to.
+    prefix = re.split(r"[*\[{]", url[3] or "")[0]
+    return f"{_SAME_SCHEMES.get(scheme, scheme)}://{url[2]}{prefix}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,9 +112,22 @@ class CloudOptions(Options):
     filesystem_size: int | None = option(
         None,
         values.disk_size,
-        """The boot disk in GB, which also takes Dask's spill. By default 50, or the image's
-        size if that is more. 65,536 at most.""",
+        """The boot disk in GB, which takes Dask's spill where there is no local disk. By default
+        50, or the image's size if that is more. 65,536 at most.""",
         per_group=True,
+    )
+    local_ssd: bool | None = option(
+        None,
+        parse.boolean,
+        """True picks machines with local NVMe disks, or attaches some, for spill and temporary
+        files. By default those that a machine has are used. False leaves them alone.""",
+        per_group=True,
+    )
+    near: str | None = option(
+        None,
+        _bucket,
+        'A bucket, such as "s3://my-data" or "gs://my-data", in whose region to run.',
+        locates=True,
     )
     spot_policy: SpotPolicy = option(
         "on-demand",
@@ -209,6 +234,24 @@ class CloudOptions(Options):
             return not self.connects_privately
         return self.public_ingress
 
+    @property
+    def bucket_url(self) -> str | None:
+        return self.near
+
+    def gets_fast_disks(self, group: str) -> bool:
+        """A scheduler that is a different machine from the workers has no use for their disks."""
+        is_alike = self.machine_types(group) == self.machine_types(WORKER)
+        return is_alike or self.worker_on_scheduler
+
+    def refuse_beside_regions(self, *names: str) -> None:
+        """For the options that name something of one region's."""
+        for name in filter(lambda name: getattr(self, name), names):
+            if len(self.named_regions) > 1 and not self.named_zones:
+                raise ConfigurationError(
+                    f"{name} names something in one region, and several are listed.",
+                    f"Name one region, or drop {name}.",
+                )
+
     def machine_types(self, group: str) -> tuple[str, ...]:
         """The machine types of the scheduler, or of the default workers, best first."""
         raise NotImplementedError
@@ -227,7 +270,8 @@ class CloudOptions(Options):
             gpus = 1
         types = self.machine_types(role)
         is_default = types == self.default_machine_types
-        picked = cpus or memory or (is_default and (gpus or self.arm))
+        local_ssd = None if self.local_ssd and not self.gets_fast_disks(role) else self.local_ssd
+        picked = cpus or memory or (is_default and (gpus or self.arm or local_ssd))
         return Shape(
             () if picked else types,
             self.spot_policy if role == WORKER else "on-demand",
@@ -239,6 +283,7 @@ class CloudOptions(Options):
             arm=self.arm,
             disk_size=self.filesystem_size,
             extras=self.extras(role),
+            local_ssd=local_ssd,
         )
 
     @property

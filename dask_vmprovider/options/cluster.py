@@ -138,13 +138,20 @@ class Options(EnvironmentOptions):
     multizone: bool = option(
         False, parse.boolean, "Spread the workers over the zones. Traffic between them is billed."
     )
+    zone_fallback: bool | None = option(
+        None,
+        parse.boolean,
+        """Let workers go to other zones when the scheduler's has no capacity. By default only with
+        a list of zones or of regions.""",
+    )
     spot_replacement: bool = option(True, parse.boolean, "Replace workers that are preempted.")
 
     prices: Mapping[str, float] = option(
         {},
         parse.mapping(parse.number),
         """Your own prices, which win over the cloud's: USD an hour by machine type, or by
-        `spot:TYPE`, and USD a GB-month for `disk`.""",
+        `spot:TYPE`, USD a GB-month for `disk`, and USD a month for each MiB/s of
+        `disk_throughput`.""",
     )
     max_cost: float | None = option(
         None,
@@ -246,6 +253,12 @@ class Options(EnvironmentOptions):
             raise ConfigurationError(
                 f"protocol={self.protocol!r} contradicts security={bool(self.security)}.",
                 "Leave protocol out: it follows from security.",
+            )
+        if self.multizone and self.zone_fallback is False:
+            raise ConfigurationError(
+                "multizone spreads the workers over the zones, and zone_fallback=False keeps them "
+                "in one.",
+                "Drop one of them.",
             )
         if self.workers_to_await > self.n_workers:
             raise ConfigurationError(
@@ -376,6 +389,39 @@ class Options(EnvironmentOptions):
     def named_zones(self) -> tuple[str, ...]:
         """The zones that the user listed. With none, workers stay in the scheduler's zone."""
         return ()
+
+    @property
+    def named_regions(self) -> tuple[str, ...]:
+        """The regions that the user named, by themselves or through their zones."""
+        return ()
+
+    @property
+    def bucket_url(self) -> str | None:
+        """The bucket that the cluster should run beside."""
+        return None
+
+    @property
+    def roams(self) -> bool:
+        """Whether workers may be in other zones than the scheduler's."""
+        if self.zone_fallback is not None:
+            return self.zone_fallback
+        return self.multizone or len(self.named_zones) > 1 or len(self.named_regions) > 1
+
+    @property
+    def needs_worker_vm(self) -> bool:
+        """Whether the workers are bought in a way that the scheduler's VM never is."""
+        return False
+
+    def in_region(self, region: str) -> Self:
+        """A copy for a cluster in this region."""
+        raise NotImplementedError
+
+    def by_region(self) -> list[Self]:
+        """A copy for each region of a list, in the order in which they are tried."""
+        if self.named_zones or len(self.named_regions) < 2:
+            return [self]
+        roaming = self._with(zone_fallback=self.roams)
+        return [roaming.in_region(region) for region in self.named_regions]
 
     def shape(self, group: str) -> Shape:
         """The machines of the scheduler, or of the default workers."""

@@ -39,10 +39,10 @@ ADVICE = {
     "compute_purchase_option": "Use spot_policy, which takes the same values.",
     "worker_disk_size": _DISK,
     "scheduler_disk_size": _DISK,
-    "worker_disk_throughput": _RAW_DISK,
+    "worker_disk_throughput": "Use disk_throughput, in MiB/s.",
     "worker_disk_config": _RAW_DISK,
     "scheduler_disk_config": _RAW_DISK,
-    "skip_ssd_mount": "Leave it out: local SSDs are never mounted.",
+    "skip_ssd_mount": "Use local_ssd=False.",
     # Place and network
     "cloud": "The class chooses the cloud: EC2Cluster for AWS, GCPCluster for Google Cloud.",
     "use_best_zone": "Leave it out: the zones are tried in order until one has the VMs.",

@@ -22,6 +22,8 @@ _OURS_TO_SET = {
     "nworkers": "Pass processes= to the cluster.",
 }
 
+KEEP_OUTPUT = 3600.0
+"""The default seconds for which a cluster that a script has ended stays to be read."""
 MOST_VMS = 10_000
 """In one group: the most that the controller has been measured with."""
 vm_count = parse.integer(0, MOST_VMS)
@@ -59,6 +61,18 @@ def disk_size(value: Any) -> int:
     if size > _LARGEST_DISK_GB:
         raise ValueError(f"must be a size in GB, {_LARGEST_DISK_GB} at most")
     return size
+
+
+def throughput(least: int, most: int) -> parse.Parser[int]:
+    """In MiB/s. As with sizes, the clouds say MB and mean MiB."""
+
+    def read(value: Any) -> int:
+        try:
+            return parse.integer(least, most)(re.sub(r"(?i)\s*mi?b/s\s*$", "", str(value)))
+        except ValueError:
+            raise ValueError(f"must be a whole number of MiB/s, from {least} to {most}") from None
+
+    return read
 
 
 def security(value: Any) -> Any:

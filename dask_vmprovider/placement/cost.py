@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dask_vmprovider.abilities import PriceList
 from dask_vmprovider.model import Offering, Price, Shape
@@ -57,7 +57,9 @@ def look_up(
             return Price(machine, 0.0)
         if "disk" not in table:
             return Price(machine)
-        return Price(machine, table["disk"] * provider.disk_size(offering, shape) / HOURS_A_MONTH)
+        size = table["disk"] * provider.disk_size(offering, shape) / HOURS_A_MONTH
+        speed = _throughput_price(provider, offering, shape, table)
+        return Price(machine, None if speed is None else size + speed)
 
     prices = {offering: own(offering) for offering in offerings}
     unknown = [offering for offering, price in prices.items() if price.total is None]
@@ -70,6 +72,28 @@ def look_up(
                 listed.disk if ours.disk is None else ours.disk,
             )
     return {price_key(offering): price for offering, price in prices.items()}
+
+
+def _throughput_price(
+    provider: PriceList, offering: Offering, shape: Shape, table: Mapping[str, float]
+) -> float | None:
+    """What ``disk_throughput`` adds to a disk whose GB have the user's own price."""
+    if not shape.disk_throughput:
+        return 0.0
+    if "disk_throughput" in table:
+        return table["disk_throughput"] * shape.disk_throughput / HOURS_A_MONTH
+    fast, plain = (
+        provider.prices([offering], each)[offering].disk
+        for each in (shape, replace(shape, disk_throughput=None))
+    )
+    return None if fast is None or plain is None else max(0.0, fast - plain)
+
+
+def hourly(prices: Iterable[tuple[Price, int]]) -> float | None:
+    """Of so many VMs at each price. None if one of those is unknown."""
+    totals = [(price.total, count) for price, count in prices if count]
+    known = [total * count for total, count in totals if total is not None]
+    return sum(known) if len(known) == len(totals) else None
 
 
 def add_up(

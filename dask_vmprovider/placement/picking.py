@@ -26,7 +26,7 @@ _MOST_GPUS_PER_WANTED = 2
 def offerings_for(provider: Provider, shape: Shape, table: Mapping[str, float]) -> list[Offering]:
     """Best first. Machine types that are named never wait for prices."""
     if shape.machine_types:
-        return provider.offerings(shape)
+        return _with_local_ssd(provider.offerings(shape), shape)
     if not (shape.cpus or shape.memory):
         shape = dataclasses.replace(shape, cpus=_USUAL_CPUS, memory=_USUAL_MEMORY)
     sold = require(provider, Catalogue, "Picking machines by size").catalogue(shape)  # type: ignore[type-abstract]
@@ -43,6 +43,16 @@ def offerings_for(provider: Provider, shape: Shape, table: Mapping[str, float]) 
 
     best = _types(sorted(found, key=price))[:FALLBACKS]
     return [each for name in best for each in found if each.machine_type == name]
+
+
+def _with_local_ssd(named: list[Offering], shape: Shape) -> list[Offering]:
+    for offering in named if shape.local_ssd else ():
+        if not offering.local_ssd:
+            raise MachineTypeError(
+                f"{offering.machine_type} has no local SSD, which local_ssd=True asks for.",
+                "Leave the machine type out, and one that has some is picked.",
+            )
+    return named
 
 
 def fitting(sold: Sequence[Offering], shape: Shape) -> list[Offering]:
@@ -63,6 +73,7 @@ def _has_enough(offering: Offering, shape: Shape) -> bool:
         and offering.cpus >= shape.cpus
         and offering.memory >= shape.memory
         and offering.gpus >= shape.gpus
+        and bool(offering.local_ssd or not shape.local_ssd)
         and gpu_matches(shape.gpu_type, offering.gpu_type)
     )
 
@@ -89,6 +100,7 @@ def _describe(cpus: int, memory: int, gpus: int, gpu_type: str | None) -> str:
 
 def _nothing_fits(shape: Shape, sold: Sequence[Offering]) -> MachineTypeError:
     asked = _describe(shape.cpus, shape.memory, shape.gpus, shape.gpu_type)
+    asked += ", local SSD" if shape.local_ssd else ""
     if larger := [each for each in sold if _has_enough(each, shape)]:
         least = min(larger, key=_size)
         return MachineTypeError(

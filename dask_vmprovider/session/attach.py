@@ -17,10 +17,18 @@ from dask_vmprovider.errors import (
     RecordError,
     UnreachableError,
 )
-from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VMState
+from dask_vmprovider.model import PAUSED_LABEL, VMState, newest_scheduler
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import checkpoints, close, endings, finding, forwarding, teardown
+from dask_vmprovider.session import (
+    checkpoints,
+    close,
+    endings,
+    finding,
+    forwarding,
+    regions,
+    teardown,
+)
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
@@ -40,8 +48,8 @@ def by_name(
 ) -> Session:
     """A session that is ready to ``attach``."""
     where = where_to_look(options_class, name, given)
-    provider: Provider = provider_class(where)
     deadline = Deadline(where.start_timeout, option="start_timeout")
+    provider = deadline.call(regions.provider_of, name, where, provider_class)
     try:
         vms = deadline.call(finding.vms_of, provider, name, options_class.section)
     except ClusterNotFoundError:
@@ -96,8 +104,7 @@ def _find_hub(session: Session) -> events.Connect:
     session.check()
     deadline = Deadline(session.options.start_timeout, session.control.clock, "start_timeout")
     vms, partial = deadline.call(finding.visible, session.provider, session.record.cluster.id)
-    there = (vm for vm in vms if vm.group == SCHEDULER and vm.state is not VMState.DELETING)
-    scheduler = next(there, None)
+    scheduler = newest_scheduler(vm for vm in vms if vm.state is not VMState.DELETING)
     if scheduler is None and partial:
         raise partial
     is_paused = scheduler is not None and PAUSED_LABEL in scheduler.labels

@@ -31,6 +31,9 @@ def add_group(session: Session, group: Group) -> None:
         raise commands.group_exists(group.name)
     with session.hub() as hub:
         spec = _spec_for(session, group)
+        spec = _deadline(session).call(
+            groups.with_advice, spec, session.provider, session.options, 1
+        )
         _deadline(session).call(session.provider.prepare, session.record.cluster, spec.offerings)
         changes = protocol.Manifest(groups=bundle.group_sections([spec.group], False))
         served = {o.architecture for n in (SCHEDULER, WORKER) for o in existing[n].spec.offerings}

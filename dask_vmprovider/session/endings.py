@@ -12,7 +12,7 @@ from dask_vmprovider.agent.hub import watchdog
 from dask_vmprovider.controller.endings import Ending, error_for, of_error, of_sentence, sentence
 from dask_vmprovider.controller.plan import LISTING_LAG
 from dask_vmprovider.errors import ClusterEndedError, ClusterGoneError, RecordError, VMProviderError
-from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, VMState
+from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, VMState, newest_scheduler
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import last_logs
 from dask_vmprovider.session.core import Session
@@ -94,7 +94,7 @@ def find_out(record: store.Record, provider: Provider, vms: Sequence[VM]) -> End
     past = History.decode(record.past)
     earliest, latest = last_seen(record, past), time.time()
     own = [vm for vm in vms if vm.cluster_id == record.cluster.id]
-    vm = max((vm for vm in own if vm.group == SCHEDULER), key=lambda vm: vm.created, default=None)
+    vm = newest_scheduler(own)
     console = _console(provider, vm) if vm else ""
     reason, said_at = watchdog.ending_in(console)
     at = said_at or (vm and vm.stopped)

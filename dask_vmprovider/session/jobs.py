@@ -25,12 +25,12 @@ from dask_vmprovider.errors import (
     VMProviderError,
     WaitTimeoutError,
 )
+from dask_vmprovider.options.values import KEEP_OUTPUT
 from dask_vmprovider.session import changes
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.mirror import Mirror
 from dask_vmprovider.session.programs import USE_A_BUCKET, Program
 
-KEEP_OUTPUT = 3600.0
 _RECONNECT_SECONDS = 120
 _STREAMS = ("stdout", "stderr")
 _PLENTY = 1 << 18

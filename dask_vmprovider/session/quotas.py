@@ -89,7 +89,7 @@ class Fitter:
     def _try(self, scheduler: GroupSpec, workers: GroupSpec, wanted: int) -> Fit:
         workers = self._permitted(workers)
         scheduler = self._permitted(scheduler).beside(workers)
-        roam = self._options.multizone or len(self._options.named_zones) > 1
+        roam = self._options.roams
         size = -1
         for home in scheduler.offerings:
             free = dict(self._free)

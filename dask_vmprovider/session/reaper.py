@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 
 from dask_vmprovider import store
 from dask_vmprovider._support.deadline import Deadline
+from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.model import PAUSED_LABEL, SCHEDULER, VM, Resource, VMState
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import endings, teardown
@@ -48,6 +49,25 @@ def reap(
     if not dry_run:
         _save_endings(provider, [each for each in found if isinstance(each, VM)])
         teardown.remove_all(provider, found, timeout)
+    return found
+
+
+def reap_all(
+    providers: Sequence[Provider],
+    dry_run: bool,
+    firewalls: bool,
+    timeout: float,
+    only: Collection[str] | None = None,
+) -> list[VM | Resource]:
+    """A region that fails does not spare the others. Its error is raised after all were tried."""
+    found, failures = [], []
+    for provider in providers:
+        try:
+            found += reap(provider, dry_run, firewalls, timeout, only)
+        except VMProviderError as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
     return found
 
 

@@ -107,6 +107,8 @@ def where_to_look(options_class: type[Options], name: str, given: Mapping[str, A
     record = store.latest(options_class.section, name, live_first=True)
     if record is None or record.swept:
         return asked
+    if len(asked.by_region()) > 1 and {*asked.named_regions} & {*record.location.values()}:
+        return options_of(record, options_class, given)
     declared, locating = options_class.declarations(), options_class.having("locates")
     for key, value in options_class.parsed(given).items():
         is_elsewhere = key in locating and parse.plain(value) != record.options.get(key)

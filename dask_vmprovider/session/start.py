@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import time
 from typing import Any
 
 from dask_vmprovider import store
@@ -17,15 +16,24 @@ from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller import events
 from dask_vmprovider.controller.core import Role
 from dask_vmprovider.controller.state import GroupSpec
-from dask_vmprovider.errors import LeakError, QuotaError, TransientError, VMProviderError
-from dask_vmprovider.model import VM, WORKER, ClusterIdentity, Offering
+from dask_vmprovider.errors import (
+    LeakError,
+    TransientError,
+    VMProviderError,
+)
+from dask_vmprovider.model import VM, WORKER, ClusterIdentity
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import offerings
-from dask_vmprovider.provider import Provider, Site
-from dask_vmprovider.session import checkpoints, close, finding, groups, notices, reaper, waits
+from dask_vmprovider.provider import Provider
+from dask_vmprovider.session import (
+    bytecode,
+    checkpoints,
+    close,
+    founding,
+    notices,
+    waits,
+)
 from dask_vmprovider.session.core import Session
-from dask_vmprovider.session.forwarding import Forwarder
-from dask_vmprovider.session.handshake import Handshake
 from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.transport import tls
@@ -45,7 +53,7 @@ def new(options: Options, provider: Provider, listener: Listener) -> Session:
         location={},
         provider=_importable(provider),
         options_class=_importable(options),
-        options={**options.as_arguments(), "security": bool(options.security)},
+        options=founding.recorded(options),
         withheld=options.secret_sources,
         boot_keys=tls.boot_keys(cluster.id, options.max_lifetime),
         dask_keys=tls.dask_keys(options.security, cluster.id, options.max_lifetime),
@@ -78,75 +86,24 @@ def _importable(thing: object) -> str:
 
 
 def _start(session: Session) -> None:
-    options, provider, control = session.options, session.provider, session.control
-    deadline = Deadline(options.start_timeout, option="start_timeout")
-    site = deadline.call(provider.site)
-    _refuse_name_in_use(session, deadline)
-    size = session.snapshot().groups[WORKER].target
-    fit = deadline.call(groups.first_groups, provider, options, size)
-    specs = fit.scheduler, fit.workers
-    if fit.note:
-        notices.warn(fit.note)
-    if fit.size < size:
-        session.shortfall = fit.size, QuotaError(fit.note)
-    forwarder = deadline.call(Forwarder, provider) if options.forward_credentials else None
-    for line in notices.opening(session.record.cluster.name, options, site):
-        session.listener.say(line)
-    with session.listener.waiting(session.snapshot):
-        payload = _prepare(session, site, [o for spec in specs for o in spec.offerings], deadline)
-        control.caller.prepared |= {spec.group.name for spec in specs}
-        control.send(
-            events.Found(specs, session.record.expires, fit.size if fit.size < size else None)
-        )
-        control.start(session.follow)
-        in_thread(reaper.reap_own, provider, options.section, dict(site.location))
-        handshake = Handshake(session, site)
-        hub = _deliver(session, handshake, site, specs, payload, forwarder)
-        control.send(events.Connect(hub.host))
+    deadline = Deadline(session.options.start_timeout, option="start_timeout")
+    with contextlib.ExitStack() as progress:
+        launched = founding.launch(session, deadline, progress)
+        hub = _deliver(session, launched)
+        session.control.send(events.Connect(hub.host))
         # By now listings show both of two clusters that started at the same moment.
         with contextlib.suppress(TransientError):
-            _refuse_name_in_use(session, Deadline(_SECOND_LOOK_SECONDS))
-        notices.check_versions(handshake.await_scheduler(hub)["versions"])
-        if options.detached:
+            founding.refuse_name_in_use(session, Deadline(_SECOND_LOOK_SECONDS))
+        notices.check_versions(launched.handshake.await_scheduler(hub)["versions"])
+        if session.options.detached:
             _hand_over(session)
         _await_workers(session, deadline.left)
 
 
-def _refuse_name_in_use(session: Session, deadline: Deadline) -> None:
-    if name := session.options.name:
-        deadline.call(finding.refuse_name_in_use, session.provider, name, session.record.cluster.id)
-
-
-def _prepare(
-    session: Session, site: Site, offered: list[Offering], deadline: Deadline
-) -> bundle.Payload:
-    record, lifetime = session.record, session.options.max_lifetime
-    with session.creating:
-        session.check()
-        record.location = dict(site.location)
-        store.create(record)
-        session.is_recorded = True
-        began = time.time()
-        resolving = in_thread(session.resolve, offered)
-        deadline.call(session.provider.prepare, record.cluster, offered)
-    while not resolving.done():
-        session.sleep(0.02)
-    payload = resolving.result()
-    session.code.watch(payload.environment, began)
-    expires = time.time() + lifetime if lifetime else None
-    session.update_record(lambda saved: setattr(saved, "expires", expires))
-    return payload
-
-
-def _deliver(
-    session: Session,
-    handshake: Handshake,
-    site: Site,
-    specs: tuple[GroupSpec, GroupSpec],
-    payload: bundle.Payload,
-    forwarder: Forwarder | None,
-) -> HubClient:
+def _deliver(session: Session, launched: founding.Launch) -> HubClient:
+    site, specs, payload, forwarder, handshake = launched
     options, control, dask_keys = session.options, session.control, session.record.dask_keys
+    compiled = bytecode.pack(payload.environment.imported, session.folder)
     vm = handshake.await_vm()
     assert dask_keys
     blobs = dict(payload.blobs)
@@ -167,7 +124,10 @@ def _deliver(
             forwarder.start(lambda: control.hub() or hub, control.stopped)
         hub.call(protocol.MANIFEST, manifest)
 
-    return handshake.deliver(vm, blobs, finish)
+    hub = handshake.deliver(vm, blobs, finish)
+    if compiled:
+        in_thread(bytecode.send, compiled, hub)
+    return hub
 
 
 def _for_controller(session: Session, workers: GroupSpec, scheduler: VM) -> dict[str, Any]:

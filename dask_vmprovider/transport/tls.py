@@ -12,25 +12,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
-
 from dask_vmprovider.errors import ConfigurationError
 
 ROLES = ("client", "scheduler", "worker")
 _CLOCK_SKEW = datetime.timedelta(days=1)
 _LONGEST_LIFE = datetime.timedelta(days=3650)
-_SIGNS_CERTIFICATES = x509.KeyUsage(
-    digital_signature=False,
-    content_commitment=False,
-    key_encipherment=False,
-    data_encipherment=False,
-    key_agreement=False,
-    key_cert_sign=True,
-    crl_sign=False,
-    encipher_only=False,
-    decipher_only=False,
+_KEY_USAGES = (
+    *("digital_signature", "content_commitment", "key_encipherment", "data_encipherment"),
+    *("key_agreement", "key_cert_sign", "crl_sign", "encipher_only", "decipher_only"),
 )
 
 
@@ -50,6 +39,11 @@ class Keys:
 
 def mint(title: str, servers: tuple[str, ...], lifetime: float | None) -> Keys:
     """Make an authority, sign once for each role, and drop its key. ``servers`` may listen."""
+    # Here, since it is slow to import and only a new cluster needs it.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
     now = datetime.datetime.now(datetime.UTC)
     life = _LONGEST_LIFE + datetime.timedelta(seconds=min(lifetime or 0, 1e9))
     ca_key = ec.generate_private_key(ec.SECP256R1())
@@ -77,7 +71,8 @@ def mint(title: str, servers: tuple[str, ...], lifetime: float | None) -> Keys:
         certificate = builder.sign(ca_key, hashes.SHA256())
         return certificate.public_bytes(serialization.Encoding.PEM).decode()
 
-    ca = sign(title, ca_key, x509.BasicConstraints(ca=True, path_length=0), _SIGNS_CERTIFICATES)
+    only_signs = x509.KeyUsage(**{usage: usage == "key_cert_sign" for usage in _KEY_USAGES})
+    ca = sign(title, ca_key, x509.BasicConstraints(ca=True, path_length=0), only_signs)
     roles = {}
     for role in ROLES:
         key = ec.generate_private_key(ec.SECP256R1())

@@ -148,3 +148,18 @@ def test_a_group_too_new_to_be_listed_is_still_a_leftover(cloud):
     with pytest.raises(errors.TransientError):
         driver.provider.remove(group)
     assert len(cloud.other_left()) == 1
+
+
+def test_a_private_network_is_told_once_how_to_reach_s3_for_free(cloud):
+    def advice(**options):
+        return Driver(vpc=vpc, **options).provider.bucket_advice()
+
+    vpc = cloud.network.add_vpc()
+    cloud.network.add_subnet(vpc, "us-east-2a", route="nat")
+    cloud.network.add_subnet(vpc, "us-east-2a")
+    cloud.network.add_gateway_endpoint(vpc, "dynamodb")
+    assert advice() == ""
+    assert f"create-vpc-endpoint --region us-east-2 --vpc-id {vpc} " in advice(public_ip=False)
+    assert advice(public_ip=False).count("rtb-") == 1
+    cloud.network.add_gateway_endpoint(vpc, "s3")
+    assert advice(public_ip=False) == ""

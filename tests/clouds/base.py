@@ -87,15 +87,18 @@ class Cloud:
         return self
 
     def __exit__(self, *exception):
-        with self.lock:
-            self._closed = True
-        for timer in self._timers:
-            timer.cancel()
-        for machine in self.machines:
-            self._halt(machine)
+        self.power_down()
         self.server.close()
         self.host.close()
         assert not self.bugs, "the test cloud itself failed:\n" + "\n".join(self.bugs)
+
+    def power_down(self):
+        with self.lock:
+            self._closed = True
+        for timer in list(self._timers):
+            timer.cancel()
+        for machine in self.machines:
+            self._halt(machine)
 
     # For tests.
 

@@ -85,8 +85,8 @@ def test_functions_share_a_vm_print_here_retry_and_return_exceptions(tmp_path, c
 @pytest.mark.slow
 def test_a_function_on_spot_vms_keeps_its_calls_off_the_scheduler(cloud, launch):
     @dask_vmprovider.function(cloud=cloud.kind, spot=True, **kit.CHEAP)
-    def where(_, return_exceptions):
-        return os.environ["DASK_VM_ADDRESS"], return_exceptions
+    def where(_, **keywords):
+        return os.environ["DASK_VM_ADDRESS"], keywords["return_exceptions"]
 
     try:
         (result,) = where.map([0], return_exceptions="its own")

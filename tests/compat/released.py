@@ -20,21 +20,22 @@ class NoHistory(Exception):
     """The commit cannot be had, as in an sdist or a shallow clone."""
 
 
+def extract(folder, *paths):
+    """Write these paths of the release into a folder, or all of it."""
+    try:
+        subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=ROOT, capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise NoHistory(f"needs git, and commit {COMMIT} in this folder's history") from error
+    archive = subprocess.check_output(["git", "archive", COMMIT, *paths], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extraction_filter = getattr(tarfile, "data_filter", None)
+        tar.extractall(folder)
+
+
 class Release:
     def __init__(self, folder):
         self.folder = Path(folder)
-        try:
-            subprocess.run(
-                ["git", "cat-file", "-e", COMMIT], cwd=ROOT, capture_output=True, check=True
-            )
-        except (OSError, subprocess.CalledProcessError) as error:
-            raise NoHistory(f"needs git, and commit {COMMIT} in this folder's history") from error
-        archive = subprocess.check_output(
-            ["git", "archive", COMMIT, "dask_vmprovider", "cloud-init"], cwd=ROOT
-        )
-        with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)
-            tar.extractall(self.folder)
+        extract(self.folder, "dask_vmprovider", "cloud-init")
         # It imports these two names of py-rattler's, but with bootstrap=False uses neither.
         (self.folder / "rattler.py").write_text("Channel = ChannelConfig = None\n")
 

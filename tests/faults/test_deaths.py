@@ -100,6 +100,24 @@ def test_every_other_death_is_explained_too(launch, die):
 
 
 @pytest.mark.slow
+def test_a_death_is_explained_though_the_nanny_has_yet_to_hear_of_the_start(launch, die):
+    def slow_down():
+        from distributed.nanny import WorkerProcess
+
+        WorkerProcess._init_msg_interval = 3
+
+    cluster = launch("local", n_workers=1, dask_config=AT_ONCE)
+    with cluster.get_client() as client:
+        client.run(slow_down, nanny=True)
+        deaths = {("signal", signal.SIGABRT): "SIGABRT", ("signal", signal.SIGBUS): "SIGBUS"}
+        for how, words in {**deaths, ("_exit", 0): "exited with status 0"}.items():
+            assert words in message_of(client.submit(die, *how))
+        assert client.submit(abs, -1).result(60) == 1
+        until(lambda: len(cluster.errors) >= 3)
+        assert len(cluster.errors) == 3
+
+
+@pytest.mark.slow
 def test_a_worker_with_no_nanny_is_explained_even_if_its_vm_is_then_replaced(launch, die):
     cluster = launch("local", n_workers=1, dask_config=AT_ONCE, worker_class="distributed.Worker")
     with cluster.get_client() as client:

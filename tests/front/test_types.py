@@ -66,7 +66,7 @@ from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Preempt
 from dask_vmprovider.manage.views import BatchStatus, SmokeTest, Spend, Summary, Utilization
 from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.provider import Site
-from dask_vmprovider.session.groups import Plan
+from dask_vmprovider.session.planning import Plan
 from dask_vmprovider.ui.report import Report
 from dask_vmprovider.ui.report.model import Change
 

@@ -9,6 +9,9 @@ from typing import Any, Callable, Mapping
 class Cloud:
     """A cloud with no metadata service. Methods return within seconds and never raise OSError."""
 
+    local_disk_links = ""
+    """The pattern of the names in /dev/disk/by-id that only its local NVMe disks have."""
+
     def preemption_notice(self) -> bool:
         """Whether the cloud has said that it is about to take this VM."""
         return False

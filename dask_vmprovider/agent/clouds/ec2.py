@@ -37,6 +37,8 @@ def create(settings: Mapping[str, Any]) -> Cloud:
 
 
 class EC2(Cloud):
+    local_disk_links = "nvme-Amazon_EC2_NVMe_Instance_Storage_*"
+
     def __init__(self, region: str) -> None:
         self.region = region
 

@@ -28,6 +28,8 @@ _BROKEN = (OSError, http.client.HTTPException)
 
 
 class ComputeEngine(Cloud):
+    local_disk_links = "google-local-nvme-ssd-*"
+
     def __init__(self, settings: Mapping[str, Any]) -> None:
         # Read now, before `serve_credentials` has the variable lead elsewhere.
         self._host = os.environ.get("GCE_METADATA_HOST") or METADATA_HOST

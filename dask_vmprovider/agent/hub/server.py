@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import json
 import re
 import shutil
@@ -25,6 +26,7 @@ STALL_SECONDS = 60
 MOST_STRANGERS = 1024
 """Connections that have not shown a certificate yet. The oldest makes room for the newest."""
 LARGEST_MESSAGE = {"client": 64 << 20, "vm": 4 << 20}
+_MOST_HEADERS = 100
 _NONSENSE = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError)
 _STAGES = ("booting", "installing", "starting", "joined")
 _BLOB = re.compile(protocol.BLOBS + "([0-9a-f]{64})")
@@ -89,13 +91,33 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = STALL_SECONDS
     server: _Door  # type: ignore[assignment]
 
+    def setup(self) -> None:
+        super().setup()
+        self._role = self.connection.getpeercert()["subject"][0][0][1]
+
+    def parse_request(self) -> bool:
+        """The standard one reads the headers as an email, which takes longer than most answers."""
+        words = self.raw_requestline.decode("latin-1").split()
+        self._stated_length = b""
+        for line in itertools.islice(iter(lambda: self.rfile.readline(1000), b""), _MOST_HEADERS):
+            name, _, value = line.partition(b":")
+            if name.lower() == b"content-length":
+                self._stated_length = value
+            elif not line.strip() and len(words) == 3 and hasattr(self, f"do_{words[0]}"):
+                self.command, self.path, self.request_version = words
+                self.close_connection = False
+                return True
+            elif not line.strip():
+                break
+        self._refuse(400, "the request makes no sense")
+        return False
+
     def _answer(self) -> None:
         try:
-            role = self.connection.getpeercert()["subject"][0][0][1]
-            if role == "client":
+            if self._role == "client":
                 self._answer_client(self.server.hub)
             else:
-                self._answer_vm(self.server.hub, self._address_of_vm(role))
+                self._answer_vm(self.server.hub, self._address_of_vm(self._role))
         except Refused as refusal:
             self._refuse(refusal.status, str(refusal).partition(": ")[2])
         except _NONSENSE:
@@ -122,8 +144,11 @@ class _Handler(BaseHTTPRequestHandler):
         elif request == ("POST", protocol.MANIFEST):
             self._message("vm")
             self._reply(hub.manifest(address))
+        elif request == ("POST", protocol.SCHEDULER_UP):
+            self._message("vm")
+            self._reply(hub.scheduler_up.wait(STALL_SECONDS / 2))
         elif request == ("GET", protocol.AGENT):
-            self._send_file(hub.home / "agent.zip")
+            self.wfile.write(_head(200, len(hub.agent)) + hub.agent)
         elif self.command == "GET" and blob:
             self._send_file(hub.blobs / blob.group(1))
         elif request == ("POST", protocol.ROOM):
@@ -169,7 +194,7 @@ class _Handler(BaseHTTPRequestHandler):
         return self.rfile.read(size)
 
     def _length(self, limit: int | None) -> int:
-        length = int(self.headers["Content-Length"])
+        length = int(self._stated_length)
         if length < 0 or (limit is not None and length > limit):
             raise Refused(413, "the request is too large")
         return length
@@ -188,7 +213,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, path: Path) -> None:
         if not path.exists():
             raise Refused(404, "there is no such file")
-        with self.server.transfers, path.open("rb") as file:
+        with self.server.transfers, path.open("rb", buffering=0) as file:
             self.wfile.write(_head(200, path.stat().st_size))
             shutil.copyfileobj(file, self.wfile, CHUNK)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import threading
 import time
@@ -32,6 +33,8 @@ from .watchdog import SCRIPT_REASON, Watchdog
 _LARGEST_STATE = 100_000
 _SILENT_AFTER = 4  # missed reports
 _SAVE_SECONDS = 5
+_MOST_FOR_BYTECODE = 50
+"""More VMs would wait longer for their turn at the hub than they take to compile."""
 
 
 def _claim(host: str) -> str:
@@ -54,6 +57,7 @@ class Hub:
         self.blobs = home / "blobs"
         self.logs = Logs()
         self.last_upload = 0.0
+        self.scheduler_up = threading.Event()
         self._scheduler = scheduler
         self._deaths = Deaths(self._dask, jobs.tell)
         self._incarnation = uuid.uuid4().hex
@@ -76,6 +80,10 @@ class Hub:
 
     # For VMs. ``address`` is None for the scheduler's own.
 
+    @functools.cached_property
+    def agent(self) -> bytes:
+        return (self.home / "agent.zip").read_bytes()
+
     def knows(self, address: str) -> bool:
         return address in self._names_at
 
@@ -93,11 +101,13 @@ class Hub:
                 self._reports[name] = self._serial, state
             if "notice" in state:
                 self._noticed = self._noticed | {_claim(name)}
+        is_needed = _claim(name) not in self._draining and _claim(name) not in self._noticed
         return {
             "name": name,
             "group": group,
             "version": self._manifest["version"],
-            "wanted": _claim(name) not in self._leaving() and bool(self._dask()),
+            "wanted": is_needed and bool(self._dask()),
+            "is_early": is_needed and not self.scheduler_up.is_set(),
             "paused": self._watchdog.is_paused,
             "ended": self._ended,
             "credentials": self._credentials,
@@ -108,7 +118,10 @@ class Hub:
         if address is None:
             return self._manifest
         tls = {role: keys for role, keys in self._manifest["tls"].items() if role == "worker"}
-        return {**self._manifest, "tls": tls, "scheduler": {}, "controller": {}}
+        manifest: Manifest = {**self._manifest, "tls": tls, "scheduler": {}, "controller": {}}
+        if len(self._roster) > _MOST_FOR_BYTECODE:
+            manifest.pop("bytecode", None)
+        return manifest
 
     # For the client.
 

@@ -6,7 +6,8 @@ A spec has a ``kind``:
 - ``packages``: ``python`` is the minor version, and ``python_patch`` the preferred release.
   ``targets`` has, for each architecture or for "local", where ``uv`` is, the ``conda`` packages'
   URLs by name, and the Python ``packages``. Each of those has a name, a version and its files,
-  which are at a ``url`` or are a ``file`` of the bundle.
+  which are at a ``url`` or are a ``file`` of the bundle. ``deferred`` has the modules of those
+  that Dask may start without.
 - ``docker``: an ``image``, ``arguments`` for ``docker run``, and whether to ``bootstrap`` Docker.
 
 The last two may have ``indexes``, and the words of ``extra_pip`` and ``extra_conda``.
@@ -21,10 +22,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
+from .. import apt
 from ..steps import Context, Failure, Runtime
-from . import packages, sources
+from . import bytecode as compiler
+from . import deferred, packages, sources
 from .indexes import PYPI
 from .tools import NO_ROOM, Tools, write_private
 
@@ -33,15 +36,21 @@ BAKED = Path("/opt/dask-vm")
 _PIP_CONFIG = "pip.ini" if os.name == "nt" else "pip.conf"
 
 
-def install(spec: Mapping[str, Any], context: Context) -> Runtime:
-    """Bring the VM to ``spec``, doing only what an earlier call has not done."""
+def install(
+    spec: Mapping[str, Any], context: Context, bytecode: Callable[[], Path | None] = lambda: None
+) -> Runtime:
+    """Bring the VM to ``spec``, doing only what an earlier call has not done.
+
+    ``bytecode`` brings the client's, if it has been sent by the time that the packages are in.
+    """
     with _explained():
         if spec["kind"] == "docker":
             from . import docker
 
+            _prepare_for_docker(context)
             return docker.install(spec, context)
         if spec["kind"] == "packages":
-            return _with_bytecode(Tools(spec, context))
+            return _install_packages(Tools(spec, context), bytecode)
         return packages.installed(BAKED) or _images_python()
 
 
@@ -49,15 +58,22 @@ def start_docker(spec: Mapping[str, Any], context: Context) -> None:
     from . import docker
 
     with _explained():
+        _prepare_for_docker(context)
         docker.start(Tools(spec, context, shared=False))
+
+
+def _prepare_for_docker(context: Context) -> None:
+    if context.gpus or not shutil.which("docker"):  # each may take an install
+        apt.prepare(context)
 
 
 def refresh(before: Mapping[str, Any], spec: Mapping[str, Any], context: Context) -> bool:
     """Go from one spec to the next if only pure Python code differs, and say whether it did."""
     with _explained():
-        return before == spec or (
-            spec["kind"] == "packages" and sources.swap(before, Tools(spec, context))
-        )
+        if before == spec:
+            return True
+        deferred.finish(context.home / "env")
+        return spec["kind"] == "packages" and sources.swap(before, Tools(spec, context))
 
 
 @contextlib.contextmanager
@@ -70,14 +86,34 @@ def _explained() -> Iterator[None]:
         raise Failure("install", f"The install failed: {error}.") from error
 
 
-def _with_bytecode(tools: Tools) -> Runtime:
-    from . import bytecode  # an image is baked without it
+def _install_packages(tools: Tools, bytecode: Callable[[], Path | None]) -> Runtime:
+    home, prefix = tools.context.home, tools.context.home / "env"
+    compiler.stop()
+    deferred.finish(prefix)
+    # A shared cache has them at once, and EXTRA_PIP_PACKAGES is resolved against them.
+    may_defer = not (packages.read_state(home) or tools.shares_cache or tools.spec["extra_pip"])
+    later = tools.target.get("deferred", {}) if may_defer else {}
+    runtime = packages.install(tools, without=later)
+    write_private(prefix / _PIP_CONFIG, _pip_config(tools))
+    if not tools.shares_cache and (archive := bytecode()):
+        compiler.unpack(archive, prefix)
+    compiler.start(runtime.python, tools.cache / "bytecode" if tools.shares_cache else None)
+    if not later:
+        return runtime
+    deferred.start(prefix, later, lambda: _install_the_rest(tools))
+    # A program cannot be waited for as a module can, so the agent's own uv stands in meanwhile.
+    path = os.pathsep.join([runtime.env["PATH"], os.path.dirname(tools.uv)])
+    return Runtime(runtime.python, {**runtime.env, "PATH": path})
 
-    bytecode.stop()
-    runtime = packages.install(tools)
-    write_private(tools.context.home / "env" / _PIP_CONFIG, _pip_config(tools))
-    bytecode.start(runtime.python, tools.cache / "bytecode" if tools.shares_cache else None)
-    return runtime
+
+def _install_the_rest(tools: Tools) -> None:
+    """Dask may be at work by now, so a failure costs only the tasks that import one of these."""
+    try:
+        with _explained():
+            packages.install(tools)
+    except Failure as failure:
+        missing = ", ".join(tools.target["deferred"])
+        tools.context.log(f"Error: {failure.cause} This VM lacks {missing}.")
 
 
 def _pip_config(tools: Tools) -> str:

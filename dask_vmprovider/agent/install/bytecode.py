@@ -5,12 +5,14 @@ This file's text is also run by the environment's own Python, so it imports noth
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pkgutil
 import py_compile
 import re
 import subprocess
 import sys
+import zipfile
 from importlib import metadata, util
 from pathlib import Path
 from typing import Iterator
@@ -25,6 +27,24 @@ _UNUSED = re.compile(r"/(tests?|_?testing|f2py|distutils|sphinxext)/|/(conftest|
 _running: list[subprocess.Popen[bytes]] = []
 
 
+def unpack(archive: Path, prefix: Path) -> None:
+    """Put the client's bytecode beside the sources that are here. It is by their paths."""
+    for site in prefix.glob("lib/*/site-packages"):
+        if site.parent.is_symlink():  # conda has python3.1 for python3.11
+            continue
+        tag = "cpython-" + re.sub(r"\D", "", site.parent.name)
+        with zipfile.ZipFile(archive) as zipped:
+            for name in zipped.namelist():
+                source = site / name
+                if source.exists():
+                    folder = source.with_name("__pycache__")
+                    folder.mkdir(exist_ok=True)
+                    with contextlib.suppress(FileExistsError), open(
+                        folder / f"{source.stem}.{tag}.pyc", "xb"
+                    ) as compiled:
+                        compiled.write(zipped.read(name))
+
+
 def start(python: str, store: Path | None) -> None:
     """Compile everything on idle cores while Dask starts.
 
@@ -37,6 +57,9 @@ def start(python: str, store: Path | None) -> None:
         command = [python, "-I", "-c", script, str(share), str(shares), str(store or "")]
         quiet = subprocess.DEVNULL
         _running.append(subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet))
+        if not store and hasattr(os, "setpriority"):
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, _running[-1].pid, 19)
     for process in _running if store else ():
         process.wait()
 
@@ -65,8 +88,6 @@ def _sources(only_first: bool) -> Iterator[tuple[Path, str, str]]:
 
 
 def _compile(share: int, shares: int, store: str) -> None:
-    if not store and hasattr(os, "nice"):
-        os.nice(19)
     # With the source's hash in it, bytecode is good in any environment or else ignored.
     mode = py_compile.PycInvalidationMode.CHECKED_HASH
     for site, release, file in list(_sources(only_first=bool(store)))[share::shares]:

@@ -7,7 +7,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Container, Mapping, Sequence
 
 from ..steps import Runtime
 from . import interpreter, lock
@@ -29,13 +29,13 @@ def read_state(home: Path) -> dict[str, Any]:
         return {}
 
 
-def install(tools: Tools) -> Runtime:
+def install(tools: Tools, without: Container[str] = ()) -> Runtime:
     spec, context = tools.spec, tools.context
     prefix = context.home / "env"
     wanted = {
         "base": [spec["python"], bool(tools.target["conda"]), spec["extra_conda"]],
         "conda": tools.target["conda"],
-        "packages": {each["name"]: each for each in tools.target["packages"]},
+        "packages": {p["name"]: p for p in tools.target["packages"] if p["name"] not in without},
         "extra_pip": spec["extra_pip"],
     }
     state = read_state(context.home) if os.path.exists(_python(prefix)) else {}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import inspect
 import json
@@ -36,12 +37,14 @@ def main() -> None:
     _allow_many_open_files()
     modules.enter(spec.get("working_folder"))
 
+    gc.disable()  # imports make many objects and little garbage
     import dask.config
 
     # Before distributed, which reads some settings as it is imported.
     dask.config.set(_FOR_TASKS if spec["role"] == "worker" else {})
     dask.config.set(spec["dask_config"])
     role = importlib.import_module("." + spec["role"], __name__)
+    gc.enable()
     asyncio.run(_run(role.start, spec, requests, replies))
     os._exit(0)  # a task's thread may never end
 
@@ -77,8 +80,8 @@ async def _run(
     start: Callable[..., Any], spec: Mapping[str, Any], requests: IO[str], replies: IO[str]
 ) -> None:
     loop = asyncio.get_running_loop()
-    stopping = asyncio.Event()
-    operations: dict[str, Callable[..., Any]] = {}
+    stopping, released = asyncio.Event(), asyncio.Event()
+    operations: dict[str, Callable[..., Any]] = {"release": released.set}
 
     def say(**message: Any) -> None:
         replies.write(json.dumps({"dask-vm": message}, default=str) + "\n")
@@ -96,10 +99,15 @@ async def _run(
             asyncio.run_coroutine_threadsafe(answer(**json.loads(line)), loop)
         # The agent has asked, or has died. Either way nothing may stay behind.
         loop.call_soon_threadsafe(stopping.set)
+        loop.call_soon_threadsafe(released.set)
         time.sleep(_CLOSING_SECONDS)
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
+    if spec.get("held"):
+        await released.wait()
+        if stopping.is_set():
+            return
     server, ready = await start(spec, operations)
     say(ready=ready)
     ends = [asyncio.ensure_future(each) for each in (server.finished(), stopping.wait())]

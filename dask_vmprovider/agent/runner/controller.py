@@ -23,7 +23,7 @@ class Controller:
 
 
 async def start(spec: Mapping[str, Any], operations: object) -> tuple[Controller, dict[str, Any]]:
-    folder = Path(spec["local_directory"]).with_name("library")
+    folder = Path(spec["library"]).parents[1] / "library"
     with zipfile.ZipFile(spec["library"]) as library:
         library.extractall(folder)
     sys.path.insert(0, str(folder))

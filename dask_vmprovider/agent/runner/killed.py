@@ -22,7 +22,7 @@ PREEMPTED = "The cloud preempted the VM."
 _WAIT_SECONDS = 5
 """How long a task that is about to fail waits for its worker's VM to say why."""
 _REMEMBERED = 5000
-_ASKED_FOR = ("dask-vm-", "nanny-restart", "nanny-close")
+_ASKED_FOR = ("dask-vm-", "nanny-restart", "nanny-close", "worker-lifetime-reached")
 """How the reasons begin that a worker gives when it closes because somebody wanted it to."""
 _MORE_TRIES = 'raise "distributed.scheduler.allowed-failures" in dask_config.'
 _NOTICES = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import weakref
@@ -14,6 +15,7 @@ from ..process import WORKER_EXIT
 
 TTL_CHECK = "check-worker-ttl"
 """How the reason begins when the scheduler restarts a worker that has fallen silent."""
+_REREAD_SECONDS = 0.05
 
 
 def report_worker_exits() -> None:
@@ -29,9 +31,16 @@ def report_worker_exits() -> None:
 
     # Dask has no hook for this: a nanny only logs the status, and does so after a restart too.
     def report_and_mark_stopped(self: Any) -> None:
+        is_starting = self.status == Status.starting
+        # A task can kill a worker before its nanny has read that it started, or where it listens.
+        if is_starting and not self.init_result_q.empty():
+            asyncio.get_running_loop().call_later(_REREAD_SECONDS, self.mark_stopped)
+            return
         try:
+            is_restart = self.on_exit.__self__.status == Status.running
+            died_unheard = is_starting and is_restart and self.process.exitcode
             # It is `stopping` if the nanny has asked.
-            if self.status == Status.running or self in unresponsive:
+            if self.status == Status.running or self in unresponsive or died_unheard:
                 _report(self, self in unresponsive)
         finally:
             unresponsive.discard(self)
@@ -42,11 +51,12 @@ def report_worker_exits() -> None:
 
 
 def _report(worker: Any, was_unresponsive: bool) -> None:
-    memory, pid = worker.on_exit.__self__.memory_manager, worker.process.pid
+    nanny, pid = worker.on_exit.__self__, worker.process.pid
+    memory = nanny.memory_manager
     news = {
         "status": worker.process.exitcode,
         "pid": pid,
-        "address": worker.worker_address,
+        "address": nanny.address if worker.status == Status.starting else worker.worker_address,
         "memory_limit": memory.memory_limit if memory._last_terminated_pid == pid else None,
         "was_unresponsive": was_unresponsive,
     }

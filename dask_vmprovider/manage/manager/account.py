@@ -19,7 +19,7 @@ from dask_vmprovider.manage.views import (
 )
 from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.provider import Site
-from dask_vmprovider.session.groups import Plan
+from dask_vmprovider.session.planning import Plan
 
 
 class AccountMethods(Base[IsAsync]):

@@ -13,7 +13,8 @@ from dask_vmprovider.manage.manager.base import Base, IsAsync, sync_or_async
 from dask_vmprovider.manage.views import (
     StartedScript,
 )
-from dask_vmprovider.session.jobs import KEEP_OUTPUT, AnyPath
+from dask_vmprovider.options.values import KEEP_OUTPUT
+from dask_vmprovider.session.jobs import AnyPath
 
 
 class ScriptMethods(Base[IsAsync]):

@@ -28,10 +28,11 @@ class Report(ReportData):
         Returns
         -------
         dict
-            Its fields, with ``utilization`` and the number of the ``format``.
+            Its fields, with ``stage_times``, ``utilization`` and the number of the ``format``.
         """
         samples = [sample._asdict() for sample in self.samples]
-        extras = {"samples": samples, "utilization": self.utilization}
+        stages = [each._asdict() for each in self.stage_times]
+        extras = {"samples": samples, "stage_times": stages, "utilization": self.utilization}
         return {"format": FORMAT, **codec.encode(self), **extras}
 
     def to_json(self) -> str:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from dask_vmprovider.model import Stage
 from dask_vmprovider.placement.cost import Cost
+
+_STARTING = ("requested", "booting", "installing", "starting")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,16 @@ class Life:
     machine: str
     hours: float
     cost: float | None
+
+
+class StageTime(NamedTuple):
+    """How many seconds a group's VMs spent in a stage of their start."""
+
+    group: str
+    stage: str
+    vms: int
+    median: float
+    longest: float
 
 
 class Sample(NamedTuple):
@@ -64,6 +78,31 @@ class ReportData:
     exceptions: list[dict[str, Any]]
     events: list[dict[str, Any]]
     samples: list[Sample]
+
+    @property
+    def stage_times(self) -> list[StageTime]:
+        """From each VM's request until it first joined. "requested" includes the preparations."""
+        groups = {life.name: life.group for life in self.vms}
+        latest: dict[str, Change] = {}
+        seconds: dict[tuple[str, str], list[float]] = {}
+        for change in self.history:
+            if change.vm is None:
+                continue
+            before = latest.get(change.vm)
+            if before and before.state not in _STARTING:
+                continue
+            if before and change.state != Stage.DELETED:
+                began = max(before.time, self.created)
+                seconds.setdefault((groups[change.vm], before.state), []).append(
+                    change.time - began
+                )
+            latest[change.vm] = change
+        return [
+            StageTime(group, stage, len(times), statistics.median(times), max(times))
+            for group in dict.fromkeys(groups.values())
+            for stage in _STARTING
+            if (times := seconds.get((group, stage)))
+        ]
 
     @property
     def utilization(self) -> float | None:

@@ -34,6 +34,16 @@ def render(report: ReportData) -> str:
         tasks=_tasks(report),
         computations=_computations(report),
         vms=[(vm.name, vm.machine, clock(vm.hours * 3600), dollars(vm.cost)) for vm in report.vms],
+        stage_times=[
+            (
+                each.group,
+                each.stage,
+                f"{each.vms:,}",
+                f"{each.median:.1f} s",
+                f"{each.longest:.1f} s",
+            )
+            for each in report.stage_times
+        ],
         events=_events(report),
         dollars=dollars,
     )

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from tests.clouds.base import OFFLINE, Cloud
 from tests.clouds.ec2 import access, identity, passthrough, wire
+from tests.clouds.ec2.capacity import Capacity
 from tests.clouds.ec2.catalog import Catalog
 from tests.clouds.ec2.compute import Compute
 from tests.clouds.ec2.door import Door, denial, form, service_of, throttled
@@ -14,7 +15,7 @@ from tests.clouds.ec2.iam import Iam
 from tests.clouds.ec2.limits import NEW_ACCOUNT, Limits
 from tests.clouds.ec2.metadata import Metadata
 from tests.clouds.ec2.network import Network
-from tests.clouds.ec2.pricing import PRICES, Pricing
+from tests.clouds.ec2.pricing import IOPS_PRICE, PRICES, THROUGHPUT_PRICE, Pricing
 from tests.clouds.ec2.records import SpotRequest, Volume
 from tests.clouds.ec2.saved import Saved
 from tests.clouds.ec2.wire import Refusal
@@ -95,18 +96,33 @@ class EC2Cloud(Cloud):
         self.iam = Iam(self)
         self.pricing = Pricing(self)
         self.saved = Saved(self)
-        self._door = Door(
-            self, (Compute(self), self.catalog, self.network, self.pricing, self.saved)
-        )
+        self.scarcity = Capacity(self)
+        self.regions = {region: self}
+        """The account's other regions too. Each is a cloud, with VMs and calls of its own."""
+        self.bucket_regions = {}
+        self.forbidden_buckets = set()
+        parts = Compute(self), self.catalog, self.network, self.pricing, self.saved, self.scarcity
+        self._door = Door(self, parts)
         self._buckets = {}
         self._used_s3 = False
 
     def __exit__(self, *exception):
+        for other in self.regions.values():
+            if other is not self:
+                other.power_down()
         if self._used_s3:
             passthrough.forget_buckets(self.account)
         super().__exit__(*exception)
 
     # For tests.
+
+    def add_region(self, region):
+        other = EC2Cloud(region, guests="none")
+        other.host.close()
+        for shared in ("host", "server", "account", "identities", "key", "iam", "regions", "bugs"):
+            setattr(other, shared, getattr(self, shared))
+        self.regions[region] = other
+        return other
 
     def remove_default_vpc(self):
         self.network.remove_default_vpc()
@@ -137,9 +153,13 @@ class EC2Cloud(Cloud):
 
     def disk_price(self, machine):
         """In USD an hour: what it costs when stopped."""
-        return sum(self.disk_prices[each.type] * each.size for each in machine.volumes) / 730
+        speed = sum(
+            THROUGHPUT_PRICE * (each.throughput - 125) + IOPS_PRICE * (each.iops - 3000)
+            for each in machine.volumes
+        )
+        return (speed + sum(self.disk_prices[v.type] * v.size for v in machine.volumes)) / 730
 
-    def add_bucket(self, name, objects=(), public=False):
+    def add_bucket(self, name, objects=(), public=False, region=None):
         """A bucket with bytes by key. Unless it is public, only valid credentials read it."""
         self._used_s3 = True
         headers = {"Authorization": "test", "Content-Type": "application/octet-stream"}
@@ -149,6 +169,7 @@ class EC2Cloud(Cloud):
         }.items():
             reply = passthrough.forward(self.account, "s3", "PUT", f"/{name}{path}", headers, body)
             assert reply.status == 200, reply.body
+        self.bucket_regions[name] = region or self.region
         if public:
             self.public_buckets.add(name)
 
@@ -214,6 +235,10 @@ class EC2Cloud(Cloud):
         return target.rpartition(".")[2] or form(request).get("Action", "Unknown")
 
     def _call(self, call, request):
+        signed = identity.signed(request)
+        other = self.regions.get(signed.get("region"), self)
+        if other is not self and signed["service"] in ("ec2", "servicequotas"):
+            return other._call(call, request)
         call.caller = identity.signed(request).get("key")
         return super()._call(call, request)
 

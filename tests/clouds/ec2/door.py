@@ -76,6 +76,17 @@ class Door:
 
     def _s3(self, request):
         reads = request.method in ("GET", "HEAD")
+        bucket, _, key = request.path.strip("/").partition("/")
+        if request.method == "HEAD" and not key and bucket in self.cloud.bucket_regions:
+            region = self.cloud.bucket_regions[bucket]
+            # It names the region to anyone, and serves only those who have signed for it.
+            if identity.signed(request).get("region", region) != region:
+                return Response(301, b"", {"x-amz-bucket-region": region})
+            if bucket in self.cloud.forbidden_buckets:
+                return Response(403, b"", {"x-amz-bucket-region": region})
+            if identity.signed(request) or bucket not in self.cloud.public_buckets:
+                self.cloud.identities.authenticate(request, "s3")
+            return Response(200, b"", {"x-amz-bucket-region": region})
         public = reads and request.path.split("/")[1] in self.cloud.public_buckets
         if identity.signed(request) or not public:
             caller = self.cloud.identities.authenticate(request, "s3")

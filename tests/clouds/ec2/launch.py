@@ -58,7 +58,8 @@ def run_instances(cloud, arguments, may_encrypt):
     cloud.limits.check_hold()
     cloud.spend("RunInstances/instances", most)
     fault = cloud.take_fault(faults.LAUNCH, "RunInstances", "launch")
-    count = min(most, _room(cloud, subnet, machine_type, spot, least, most, fault))
+    reserved = cloud.scarcity.room_for(arguments, subnet["AvailabilityZone"], machine_type)
+    count = min(most, reserved or _room(cloud, subnet, machine_type, spot, least, most, fault))
     step = int(spot is None or cloud.distinct_spot_indexes)
     batch = [
         Instance(
@@ -90,6 +91,8 @@ def _attach(cloud, instance, disks, spot, tags):
             device,
             instance,
             disk.get("DeleteOnTermination", True),
+            disk.get("Throughput", 125),
+            disk.get("Iops", 3000) if disk.get("VolumeType") == "gp3" else 3000,
         )
         instance.volumes.append(volume)
         cloud.volumes[volume.id] = volume
@@ -223,6 +226,13 @@ def _disks(image, arguments):
             raise invalid(f"Volume type '{kind}' is invalid, or too small for {size} GiB")
         if kind.startswith("io") and "Iops" not in disk:
             raise conflict(f"The parameter iops must be specified for {kind} volumes.")
+        iops, throughput = disk.get("Iops", 3000), disk.get("Throughput", 125)
+        if "Throughput" in disk and kind != "gp3":
+            raise conflict(f"The parameter throughput is not supported for {kind} volumes.")
+        if kind == "gp3" and not 125 <= throughput <= min(2000, iops / 4):
+            raise invalid("Throughput (MiBps) to iops ratio is too high; maximum is 0.25")
+        if kind == "gp3" and iops > max(3000, 500 * size):
+            raise invalid("Iops to volume size ratio is too high; maximum is 500")
     return disks
 
 

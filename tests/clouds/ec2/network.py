@@ -5,6 +5,7 @@ import re
 import time
 from dataclasses import dataclass, field
 
+from tests.clouds.ec2.capacity import zone_id
 from tests.clouds.ec2.listing import by_id, filtered, page, specified_tags, tag_list
 from tests.clouds.ec2.wire import Refusal, invalid, new_id, require
 
@@ -48,7 +49,7 @@ class Network:
     def __init__(self, cloud):
         self.cloud = cloud
         self.vpcs, self.subnets, self.groups = {}, {}, {}
-        self.route_tables = []
+        self.route_tables, self.endpoints = [], []
         self.default_vpc = self.add_vpc(default=True)
         for zone in reversed(cloud.zones):
             subnet = self.subnets[self.add_subnet(self.default_vpc, zone, route=None)]
@@ -72,6 +73,7 @@ class Network:
             "SubnetId": subnet,
             "VpcId": vpc,
             "AvailabilityZone": zone,
+            "AvailabilityZoneId": zone_id(zone),
             "CidrBlock": self.vpcs[vpc]["CidrBlock"].replace("0.0/16", f"{16 * number}.0/20"),
             "State": "available",
             "DefaultForAz": False,
@@ -81,6 +83,11 @@ class Network:
         if route:
             self._add_routes(vpc, {"Main": False, "SubnetId": subnet}, route)
         return subnet
+
+    def add_gateway_endpoint(self, vpc, service):
+        tables = [each["RouteTableId"] for each in self.route_tables if each["VpcId"] == vpc]
+        name = f"com.amazonaws.{self.cloud.region}.{service}"
+        self.endpoints.append({"VpcId": vpc, "ServiceName": name, "RouteTableIds": tables})
 
     def add_group(self, vpc, name, **fields):
         group = SecurityGroup(name, vpc, **fields)
@@ -182,6 +189,12 @@ class Network:
         paths = {"vpc-id": "VpcId", "association.subnet-id": "Associations.SubnetId"}
         found = filtered(self.route_tables, arguments, paths)
         return page(self.cloud, "RouteTables", found, arguments, most=100)
+
+    def DescribeVpcEndpoints(self, arguments):
+        paths = {"vpc-id": "VpcId", "service-name": "ServiceName"}
+        return page(
+            self.cloud, "VpcEndpoints", filtered(self.endpoints, arguments, paths), arguments
+        )
 
     def DescribeSecurityGroups(self, arguments):
         if "GroupNames" in arguments:

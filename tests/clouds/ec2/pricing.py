@@ -8,6 +8,8 @@ from tests.clouds.ec2.listing import page
 from tests.clouds.ec2.wire import Refusal
 
 _GPU = {"T4": 0.334, "T4g": 0.26, "L4": 0.613, "A10G": 0.814, "L40S": 1.6, "A100": 3.1}
+IOPS_PRICE, THROUGHPUT_PRICE = 0.005, 0.04
+"""USD a month for each, and for each MiB/s."""
 _ENDPOINTS = ("us-east-1", "eu-central-1", "ap-south-1")
 _LINUX = {
     "productFamily": "Compute Instance",
@@ -82,11 +84,17 @@ class Pricing:
         return reply | {"PriceList": [_product(*each) for each in reply["PriceList"]]}
 
     def _products(self, region):
-        if region not in (None, self.cloud.region):
+        if region not in (None, *self.cloud.regions):
             return
         for kind, price in self.cloud.disk_prices.items():
             yield {"productFamily": "Storage", "volumeApiName": kind}, "GB-Mo", price
-            yield {"productFamily": "System Operation", "volumeApiName": kind}, "IOPS-Mo", 0.005
+            yield (
+                {"productFamily": "System Operation", "volumeApiName": kind},
+                "IOPS-Mo",
+                IOPS_PRICE,
+            )
+        throughput = {"productFamily": "Provisioned Throughput", "volumeApiName": "gp3"}
+        yield throughput, "GiBps-mo", THROUGHPUT_PRICE * 1024
         for name, price in self.cloud.prices.items():
             linux = _LINUX | {"instanceType": name}
             yield linux, "Hrs", price

@@ -99,6 +99,9 @@ class Volume:
     device: str = ""
     instance: Instance | None = None
     goes_with_instance: bool = False
+    throughput: int = 125
+    iops: int = 3000
+    """Both are a gp3 volume's."""
     id: str = field(default_factory=lambda: new_id("vol"))
     created: float = field(default_factory=time.time)
 

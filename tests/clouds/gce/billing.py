@@ -48,7 +48,12 @@ DISKS = {
 }
 """USD a GB-month, of 730 hours."""
 LOCAL_SSD = 0.08
-SPOT_SHARE = 0.3
+SPOT_SHARE, FLEX_SHARE = 0.3, 0.5
+_SPEED = {
+    "provisionedThroughput": ("Hyperdisk Balanced Throughput", 140, 0.04),
+    "provisionedIops": ("Hyperdisk Balanced IOPS", 3000, 0.005),
+}
+"""The catalogue's words, how much is included, and USD a month for each more."""
 _PLACES = {
     "us-central1": ("Americas", 1),
     "us-east1": ("Americas", 1),
@@ -70,7 +75,10 @@ class Billing:
         if not hasattr(machine.properties, "disk"):
             return 0.0
         disk = machine.properties.disk
-        return DISKS[disk["type"]][1] * int(disk["sizeGb"]) / 730 * self._factor(machine)
+        monthly = DISKS[disk["type"]][1] * int(disk["sizeGb"])
+        for field, (_, included, price) in _SPEED.items():
+            monthly += (int(disk.get(field, included)) - included) * price
+        return monthly / 730 * self._factor(machine)
 
     def machine_price(self, machine):
         name, family = machine.machine_type, family_name(machine.machine_type)
@@ -83,7 +91,9 @@ class Billing:
                 core * _SHARED_CORES.get(name, size["guestCpus"]) + gib * size["memoryMb"] / 1024
             )
             price += count and PART_OF_A_CARD.get(name, count) * CHIPS[kind][1]
-            price += (family == "a3") * count * 750 * LOCAL_SSD / 730
+            price *= FLEX_SHARE if machine.properties.is_flex else 1
+            ssds = size.get("bundledLocalSsds", {}).get("partitionCount", 0)
+            price += (ssds + machine.properties.attached_ssds) * 375 * LOCAL_SSD / 730
         return price * (SPOT_SHARE if machine.spot else 1) * self._factor(machine)
 
     def _factor(self, machine):
@@ -109,16 +119,22 @@ def _items(place):
             yield text, "OnDemand", unit, price
             yield f"Spot Preemptible {text}", "Preemptible", unit, price * SPOT_SHARE
             yield text.replace("Instance", "Sole Tenancy Instance"), "OnDemand", unit, price * 1.1
+            flex = f"DWS Defined Duration {text.replace(' Instance', '')}"
+            yield flex, "OnDemand", unit, price * FLEX_SHARE
             yield f"Commitment v1: {words} {part} in {place}", "Commit1Yr", unit, price * 0.6
     for words, price in CHIPS.values():
         yield f"{words} running in {place}", "OnDemand", "h", price
         yield f"Reserved {words} running in {place}", "OnDemand", "h", price * 0.7
+        flex = f"{words} attached to DWS Defined Duration VMs running in {place}"
+        yield flex, "OnDemand", "h", price * FLEX_SHARE
         spot = f"{words} attached to Spot Preemptible VMs running in {place}"
         yield spot, "Preemptible", "h", price * SPOT_SHARE
     words, where = "SSD backed Local Storage", "" if place == "Americas" else f" in {place}"
     yield words + where, "OnDemand", "GiBy.mo", LOCAL_SSD
     spot = f"{words} attached to Spot Preemptible VMs{where}"
     yield spot, "Preemptible", "GiBy.mo", LOCAL_SSD * SPOT_SHARE
+    for words, _, price in _SPEED.values():
+        yield f"{words} in {place}", "OnDemand", "mo", price
     for words, price in DISKS.values():
         text = words if place == "Americas" else f"{words} in {place}"
         yield text, "OnDemand", "GiBy.mo", price

@@ -57,6 +57,7 @@ _ACCELERATED = {
     **{f"a3-highgpu-{n}g": (26 * n, 234 * n, n) for n in (1, 2, 4, 8)},
     "g4-standard-12": (12, 45, 1),
     "g4-standard-48": (48, 180, 1),
+    "c3-standard-4-lssd": (4, 16, 0),
     "m4-ultramem-112": (112, 2976, 0),
     "m4-ultramem-224": (224, 5952, 0),
     "m4n-hypermem-16": (16, 248, 0),
@@ -72,6 +73,15 @@ ATTACHED = {
     "nvidia-tesla-v100": ({1: 12, 2: 24, 4: 48, 8: 96}, ("us-central1-a",)),
 }
 """The most vCPUs of an N1 for each number of cards, and the zones that have them."""
+LOCAL_SSDS = {
+    "n1": {96: 1},
+    "n2": {10: 1, 20: 2, 40: 4, 80: 8, 128: 16},
+    "n2d": {16: 1, 48: 2},
+    "g2": {16: 1, 24: 2, 48: 4},
+    "a2": {12: 1, 24: 2},
+}
+"""By the most vCPUs, the fewest local SSDs that may be attached."""
+_BUNDLED = {"c3-standard-4-lssd": 1, **{f"a3-highgpu-{n}g": 2 * n for n in (1, 2, 4, 8)}}
 
 
 def family_name(machine_type):
@@ -178,6 +188,9 @@ class Catalog:
             "selfLink": f"{LINK}projects/{self.cloud.project}/zones/{zone}/machineTypes/{name}",
             # The service leaves it out for the older x86 families.
             **({} if family_name(name) in ("e2", "n1") else {"architecture": family.architecture}),
+            **(
+                {"bundledLocalSsds": {"partitionCount": _BUNDLED[name]}} if name in _BUNDLED else {}
+            ),
             **({"accelerators": gpus} if family.gpu and is_counted else {}),
         }
 

@@ -13,15 +13,23 @@ from tests.clouds.faults import REFUSALS
 from tests.clouds.gce import batch, discovery, errors, iam, quotas
 from tests.clouds.gce.auth import TOKEN_PATH, Auth
 from tests.clouds.gce.billing import Billing
+from tests.clouds.gce.capacity import Capacity
 from tests.clouds.gce.catalog import Catalog
 from tests.clouds.gce.instances import Instances
 from tests.clouds.gce.networks import Networks
 from tests.clouds.gce.operations import Operations
 from tests.clouds.gce.power import Power
+from tests.clouds.gce.storage import Storage
 from tests.clouds.gce.tpu import Host, Tpus
 from tests.clouds.web import Request, Response
 
-_OTHER_APIS = {"tpu": "v2", "cloudbilling": "v1", "cloudresourcemanager": "v1", "iam": "v1"}
+_OTHER_APIS = {
+    "tpu": "v2",
+    "cloudbilling": "v1",
+    "cloudresourcemanager": "v1",
+    "iam": "v1",
+    "storage": "v1",
+}
 
 
 class GCE(Cloud):
@@ -33,6 +41,7 @@ class GCE(Cloud):
 
     verbs = {  # noqa: RUF012
         "instances.insert": "launch",
+        "batch.instances.insert": "launch",
         "instances.bulkInsert": "launch",
         "instances.list": "list",
         "instances.aggregatedList": "list",
@@ -87,9 +96,11 @@ class GCE(Cloud):
         self.iam = iam.Iam(self)
         self.billing = Billing(self)
         self.tpus = Tpus(self)
+        self.scarcity = Capacity(self)
+        self.storage = Storage(self)
         self.quota_checks = quotas.Quotas(self)
         parts = [self.quota_checks, self.operations, self.catalog, self.networks, self.instances]
-        parts += [self.iam, self.billing, self.tpus, Power(self)]
+        parts += [self.iam, self.billing, self.tpus, Power(self), self.scarcity, self.storage]
         self.handlers = {name: each for part in parts for name, each in part.handlers.items()}
         self._recent = collections.defaultdict(collections.deque)
 
@@ -122,6 +133,7 @@ class GCE(Cloud):
 
     def _endpoints(self):
         urls = {"compute": self.endpoint, **{n: f"{self.server.url}/{n}/" for n in _OTHER_APIS}}
+        urls["storage"] += "v1/"
         return {f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{n.upper()}": url for n, url in urls.items()}
 
     def hourly_price(self, machine):
@@ -165,8 +177,8 @@ class GCE(Cloud):
             return self._worded(refusal, request)
 
     def _worded(self, refusal, request):
-        is_compute = self._document(request.path) is self.document
-        return (refusal if is_compute else errors.as_status(refusal)).response()
+        is_older_api = self._document(request.path).prefix in (self.document.prefix, "/storage/v1/")
+        return (refusal if is_older_api else errors.as_status(refusal)).response()
 
     def _document(self, path):
         name = path.split("/")[1] if "/" in path else ""
@@ -224,6 +236,7 @@ class GCE(Cloud):
             ]
             rules = self.networks.made_by_api & {*self.networks.rules}
             requests = [node.request for node in self.tpus.nodes if not node.hosts]
+            requests += [vm.path for vm, *_ in self.scarcity.queue if vm.state == "queued"]
         return disks + requests + sorted(path for path in rules if "/dask-vm-shared-" not in path)
 
     def _call(self, call, request):

@@ -92,6 +92,15 @@ class Instances:
         name = query.body["name"]
         if self._is_taken(_path(query, name)):
             raise errors.already_exists(_path(query, name))
+        if wait := query.body.get("params", {}).get("requestValidForDuration"):
+            if not (wanted.is_flex and 90 <= wait.get("seconds", 0) <= 7200):
+                why = "It is for flex-start VMs, and must be from 90 seconds to two hours."
+                raise errors.invalid("resource.params.requestValidForDuration", wait, why)
+            instance = self._record(query, wanted, name)
+            instance.state = "queued"
+            operation = self.cloud.operations.start(query, "insert", instance.path)
+            self.cloud.scarcity.enqueue(instance, operation, wait["seconds"])
+            return operation
         failures = self._failures(query, wanted, [name])
         if not failures:
             self._create(query, wanted, [name])
@@ -199,8 +208,10 @@ class Instances:
         if fault == "quota":
             allowed, over_quota = 0, errors.over_quota(0, region)
         room = cloud.room_for(zone, wanted.machine_type["name"], wanted.spot)
-        if wanted.machine_type["name"] in SPOT_ONLY and not wanted.spot:
+        if wanted.machine_type["name"] in SPOT_ONLY and not (wanted.spot or wanted.is_flex):
             room = 0
+        if (reserved := cloud.scarcity.reserved_room(zone, wanted)) is not None:
+            allowed, room = len(names), reserved
         failures = {}
         # Which VMs of a batch are made is anyone's guess.
         for number, name in enumerate(sorted(names, key=lambda name: zlib.crc32(name.encode()))):
@@ -216,29 +227,31 @@ class Instances:
         return failures
 
     def _create(self, query, wanted, names):
-        cloud, made = self.cloud, []
-        for name in names:
-            instance = Instance(
-                id=name,
-                zone=query["zone"],
-                machine_type=wanted.machine_type["name"],
-                labels=dict(wanted.body.get("labels", {})),
-                user_data=wanted.user_data,
-                spot=wanted.spot,
-                path=_path(query, name),
-                number=cloud.operations.new_id(),
-                properties=wanted,
-                ready_at=time.time() + cloud.operation_seconds,
-            )
-            self.by_path[instance.path] = instance
-            path = _path(query, name, "disks")
-            if path not in self.disks or not self.disks[path].exists:  # else it is reused
-                self.disks[path] = Disk(path, wanted.disk)
-            self.disks[path].instance = instance
-            self.disks[path].auto_delete = wanted.body["disks"][0].get("autoDelete", False)
-            cloud.create(instance, wanted.public)
-            made.append(instance)
+        made = [self._record(query, wanted, name) for name in names]
+        for instance in made:
+            self.cloud.create(instance, wanted.public)
         self.limit_run(made)
+
+    def _record(self, query, wanted, name):
+        instance = Instance(
+            id=name,
+            zone=query["zone"],
+            machine_type=wanted.machine_type["name"],
+            labels=dict(wanted.body.get("labels", {})),
+            user_data=wanted.user_data,
+            spot=wanted.spot,
+            path=_path(query, name),
+            number=self.cloud.operations.new_id(),
+            properties=wanted,
+            ready_at=time.time() + self.cloud.operation_seconds,
+        )
+        self.by_path[instance.path] = instance
+        path = _path(query, name, "disks")
+        if path not in self.disks or not self.disks[path].exists:  # else it is reused
+            self.disks[path] = Disk(path, wanted.disk)
+        self.disks[path].instance = instance
+        self.disks[path].auto_delete = wanted.body["disks"][0].get("autoDelete", False)
+        return instance
 
     def _delete(self, query):
         cloud, instance = self.cloud, self.find(query)
@@ -252,6 +265,9 @@ class Instances:
             return cloud.operations.start(
                 query, "delete", instance.path, [errors.internal_failure()]
             )
+        if instance.state == "queued":
+            instance.state = "deleted"
+            return cloud.operations.start(query, "delete", instance.path)
         cloud.destroy(instance)
         seconds = instance.gone_at - time.time()
         return cloud.operations.start(query, "delete", instance.path, seconds=seconds)

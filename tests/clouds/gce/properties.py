@@ -6,7 +6,14 @@ import re
 from dataclasses import dataclass
 
 from tests.clouds.gce import errors, script
-from tests.clouds.gce.catalog import ATTACHED, FAMILIES, PART_OF_A_CARD, family_name, region_of
+from tests.clouds.gce.catalog import (
+    ATTACHED,
+    FAMILIES,
+    LOCAL_SSDS,
+    PART_OF_A_CARD,
+    family_name,
+    region_of,
+)
 from tests.clouds.gce.discovery import relative
 from tests.clouds.gce.networks import NAME
 
@@ -29,6 +36,14 @@ class Properties:
     @property
     def spot(self):
         return _is_spot(self.scheduling)
+
+    @property
+    def is_flex(self):
+        return self.scheduling.get("provisioningModel") == "FLEX_START"
+
+    @property
+    def attached_ssds(self):
+        return sum(disk.get("type") == "SCRATCH" for disk in self.body["disks"])
 
     @property
     def gpus(self):
@@ -82,6 +97,7 @@ def read(cloud, body, zone, bulk):
         raise errors.invalid(f"{where}.tags.items", tags)
     _check_scheduling(body, name, f"{where}.scheduling")
     _check_attachments(cloud, body, machine_type, bulk, where)
+    _check_local_ssds(body, machine_type, bulk, where)
     interface = body["networkInterfaces"][0]
     if bulk and "networkIP" in interface:
         raise errors.invalid(f"{where}.networkInterfaces[0].networkIP", interface["networkIP"])
@@ -138,6 +154,21 @@ def _check_attachments(cloud, body, machine_type, bulk, where):
             raise errors.bad_request(f"{family} machine types do not support placement policies.")
 
 
+def _check_local_ssds(body, machine_type, bulk, where):
+    name, cpus = machine_type["name"], machine_type["guestCpus"]
+    ssds = [disk for disk in body["disks"] if disk.get("type") == "SCRATCH"]
+    for disk in ssds:
+        kind = disk.get("initializeParams", {}).get("diskType", "")
+        if _zonal(kind, machine_type["zone"], "diskTypes", bulk, f"{where}.disks") != "local-ssd":
+            raise errors.invalid(f"{where}.disks", kind, "A scratch disk must be a local-ssd.")
+    least = next(
+        (n for most, n in LOCAL_SSDS.get(family_name(name), {}).items() if cpus <= most), 0
+    )
+    counts = [*range(1, 9), 16, 24] if family_name(name) == "n1" else [1, 2, 4, 8, 16, 24]
+    if ssds and (not least or len(ssds) < least or len(ssds) not in counts):
+        raise errors.bad_request(f"Number of local SSDs for machine type {name} is not valid.")
+
+
 def _check_scheduling(body, machine_type, where):
     scheduling = body.get("scheduling", {})
     family, spot = family_name(machine_type), _is_spot(scheduling)
@@ -145,7 +176,16 @@ def _check_scheduling(body, machine_type, where):
     action = scheduling.get("instanceTerminationAction")
     limit = scheduling.get("maxRunDuration")
     notice = scheduling.get("preemptionNoticeDuration")
+    is_flex = scheduling.get("provisioningModel") == "FLEX_START"
+    has_gpus = FAMILIES[family].gpu or body.get("guestAccelerators")
+    reserves = body.get("reservationAffinity", {}).get("consumeReservationType") != "NO_RESERVATION"
     broken = {
+        "Flex-start is not supported for this machine, or with a reservation.": (
+            is_flex and (reserves or not (has_gpus or family == "h4d"))
+        ),
+        "Flex-start needs a maxRunDuration of 10 minutes to 7 days.": (
+            is_flex and not 600 <= (limit or {}).get("seconds", 0) <= 7 * 86400
+        ),
         "Spot VMs must have onHostMaintenance TERMINATE and automaticRestart false.": (
             spot and (maintenance != "TERMINATE" or scheduling.get("automaticRestart"))
         ),
@@ -153,7 +193,7 @@ def _check_scheduling(body, machine_type, where):
             family == "e2" and not spot and maintenance == "TERMINATE"
         ),
         "Instances with guest accelerators do not support live migration.": (
-            (FAMILIES[family].gpu or body.get("guestAccelerators")) and maintenance != "TERMINATE"
+            has_gpus and maintenance != "TERMINATE"
         ),
         "H4D instances do not support live migration.": family == "h4d"
         and maintenance != "TERMINATE",
@@ -207,7 +247,16 @@ def _boot_disk(cloud, disk, machine_type, bulk, where):
         raise errors.invalid(f"{where}.diskName", wanted["diskName"])
     check_labels(wanted.get("labels", {}), f"{where}.labels")
     labels = {"labels": wanted["labels"]} if wanted.get("labels") else {}
-    return {"type": kind, "sizeGb": str(size), "sourceImage": image["selfLink"], **labels}
+    speed = {k: wanted[k] for k in ("provisionedThroughput", "provisionedIops") if k in wanted}
+    iops = speed.get("provisionedIops", 3000 + 6 * size)
+    if speed and not (
+        kind == "hyperdisk-balanced"
+        and 3000 <= iops <= 500 * size
+        and 140 <= speed.get("provisionedThroughput", 140) <= min(2400, iops / 4)
+    ):
+        raise errors.invalid(where, speed, f"A {kind} disk of this size cannot have that speed.")
+    fields = {"type": kind, "sizeGb": str(size), "sourceImage": image["selfLink"], **labels}
+    return fields | {key: str(value) for key, value in speed.items()}
 
 
 def _user_data(items, disk, where):

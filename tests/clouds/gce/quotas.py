@@ -91,6 +91,7 @@ class Quotas:
             needs[spot_metric if is_apart else metric] = amount
 
         kind, cards = wanted.gpus
+        charge("LOCAL_SSD_TOTAL_GB", "PREEMPTIBLE_LOCAL_SSD_GB", 375 * wanted.attached_ssds)
         needs.update(CPUS_ALL_REGIONS=cpus, GPUS_ALL_REGIONS=cards)
         if kind in _CARDS:
             metric = f"NVIDIA_{_CARDS[kind]}_GPUS"

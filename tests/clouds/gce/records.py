@@ -40,6 +40,8 @@ class Instance(Machine):
 
     @property
     def status(self):
+        if self.state == "queued":
+            return "PENDING"
         if self.state == "running":
             return "RUNNING" if time.time() >= self.ready_at else "PROVISIONING"
         # Nothing tells a VM that is being deleted from one that is only stopping, or stopped.
@@ -55,7 +57,7 @@ class Instance(Machine):
         body, status = {**self.properties.body, "labels": self.labels}, self.status
         interface = {"name": "nic0", "network": self.subnet["network"]}
         interface["subnetwork"] = self.subnet["selfLink"]
-        if status != "PROVISIONING":
+        if status not in ("PENDING", "PROVISIONING"):
             interface["networkIP"] = self.private_address
         if self.public_address:
             address = {"natIP": self.public_address} if status in ("RUNNING", "STOPPING") else {}

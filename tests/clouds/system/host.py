@@ -30,6 +30,8 @@ class SystemHost:
         """What guests boot from."""
         self.units = {}
         """More systemd units for guests to start as they boot: texts by name."""
+        self.nvme = {}
+        """By group, the files of its one machine's NVMe disks."""
         wheels = index.wheelhouse()
         qemu.accelerator()  # It takes seconds, which a boot would spend holding the cloud's lock.
         self._numbers = itertools.count(2)
@@ -131,7 +133,7 @@ class SystemGuest:
         folder = host.folder / address
         folder.mkdir()
         self._vm = qemu.VirtualMachine(folder, host.disk, machine.id, address, machine.user_data)
-        self._vm.power_on(environ, host.units, exited)
+        self._vm.power_on(environ, host.units, exited, host.nvme.get(machine.group, ()))
 
     def console(self):
         return self._vm.console() if self._vm else ""

@@ -32,10 +32,11 @@ class VirtualMachine:
         _write_seed(folder, hostname, address, self._mac, user_data)
         network.add_tap(self._tap)
 
-    def power_on(self, environ, units, on_exit):
+    def power_on(self, environ, units, on_exit, nvme=()):
         """Boot with ``environ`` in every unit, and start ``units``, which are texts by name.
 
-        ``on_exit`` gets QEMU's complaint, if it failed.
+        ``on_exit`` gets QEMU's complaint, if it failed. ``nvme`` has the files of more disks, whose
+        names become their serial numbers.
         """
         settings = [f"systemd.setenv={name}={value}" for name, value in environ.items()]
         for name, text in units.items():
@@ -53,6 +54,9 @@ class VirtualMachine:
             *("-device", f"virtio-net-pci,netdev=net,mac={self._mac},romfile="),
             *("-device", "virtio-rng-pci"),
         ]
+        for disk in nvme:
+            command += ["-drive", f"file={disk},format=raw,if=none,id={disk.name},cache=unsafe"]
+            command += ["-device", f"nvme,drive={disk.name},serial={disk.name}"]
         started = queue.SimpleQueue()
 
         def run():

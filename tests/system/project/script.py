@@ -44,6 +44,17 @@ def shell(script):
     return subprocess.check_output(["sh", "-ec", script], text=True)
 
 
+def spill(text):
+    """Have Dask spill some megabytes of this text, and say where to."""
+    from distributed import get_worker
+
+    worker = get_worker()
+    worker.data["spilled"] = text.encode() * 500_000
+    while "spilled" in worker.data.fast:
+        worker.data.evict()
+    return worker.local_directory
+
+
 def open_files():
     import resource
 
