@@ -21,6 +21,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import psutil
 from distributed import Client, LocalCluster
 from uv import find_uv_bin
 
@@ -44,12 +45,21 @@ def run(*command: str | Path, **keywords: Any) -> None:
     subprocess.run(command, check=True, timeout=1800, **keywords)
 
 
+def await_quiet() -> None:
+    """The scheduler's VM compiles for a while, which real VMs do on cores of their own."""
+    deadline = time.monotonic() + 300
+    while psutil.cpu_percent(1) > 25 and time.monotonic() < deadline:
+        continue
+
+
 def with_package_sync() -> tuple[Timings, list[str]]:
     """Time one worker VM, and return the versions that it installed."""
     with EC2Cluster(package_sync_only=PACKAGES) as cluster, Client(cluster) as client:
+        await_quiet()
         cluster.scale(1)
         cluster.wait_for_workers(1)
         task = timed(lambda: client.submit(exec, FIRST_TASK, {}).result())
+        client.submit(exec, "import boto3", {}).result()  # which waits for the deferred packages
         home, prefix = client.submit(lambda: (os.environ["HOME"], sys.prefix)).result()
         began = Path(home, STUB).stat().st_mtime  # it is written, then started at once
         infos = [path.stem for path in Path(prefix).glob("lib/*/site-packages/*.dist-info")]
@@ -84,8 +94,10 @@ def with_pip(pins: list[str], folder: Path) -> Timings:
     return timings
 
 
-def measure(result: Path) -> None:
+def measure(result: Path, imports_first: bool) -> None:
     """One round. It runs in an environment that has the packages, as a user's script would."""
+    if imports_first:  # as a script does that has them at its top
+        exec(FIRST_TASK, {})
     ours, pins = with_package_sync()
     with tempfile.TemporaryDirectory() as folder:
         result.write_text(json.dumps([ours, with_pip(pins, Path(folder))]))
@@ -101,7 +113,7 @@ def show(title: str, rounds: list[Timings]) -> tuple[float, float]:
     return joined, statistics.median(sum(each.values()) for each in rounds)
 
 
-def main(rounds: int) -> None:
+def main(rounds: int, flags: list[str]) -> None:
     # The measuring process has neither the tests nor moto.
     clouds, isolation = map(import_module, ["tests.clouds", "tests.clouds.isolation"])
 
@@ -117,7 +129,7 @@ def main(rounds: int) -> None:
             with clouds.make_cloud("ec2") as cloud:
                 cloud.host.env["UV_CACHE_DIR"] = ""  # each guest starts with nothing
                 whole = env | cloud.environ() | {"DASK_VM_HOME": str(folder / "state")}
-                run(python, __file__, "--measure", result, env=whole, cwd=folder)
+                run(python, __file__, "--measure", result, *flags, env=whole, cwd=folder)
             results.append(json.loads(result.read_text()))
     print(f"\n{', '.join(PACKAGES)}; {os.cpu_count()} cores; median of {rounds}")
     ours = show("package sync", [each[0] for each in results])
@@ -129,9 +141,10 @@ def main(rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--late", action="store_true", help="only the task imports the packages")
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
-        measure(arguments.measure)
+        measure(arguments.measure, not arguments.late)
     else:
-        main(arguments.rounds)
+        main(arguments.rounds, ["--late"] * arguments.late)

@@ -65,6 +65,7 @@ class Result:
     processor_seconds: float
     stall: float
     busy_stall: float
+    own_stall: float
 
 
 def run(case):
@@ -108,6 +109,7 @@ class _Run:
             used,
             max(self.notes.get("stall", 0), time.time() - at - 2 * PULSE),
             max(self.notes.get("busy_stall", 0), used - used_then - 2 * PULSE),
+            self.notes.get("own_stall", 0),
         )
 
     def _start(self):

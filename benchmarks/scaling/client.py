@@ -5,6 +5,7 @@ It also runs in the peer's environment, so it imports nothing of this project's.
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import json
 import signal
@@ -18,17 +19,25 @@ PULSE = 0.5
 
 async def watch_loop(note):
     """Note each record stall, and the processor time spent in it, which load does not inflate."""
-    records = {"stall": 0.0, "busy_stall": 0.0}
+    records = {"stall": 0.0, "busy_stall": 0.0, "own_stall": 0.0}
+    collector = {"start": 0.0, "stop": 0.0}
+
+    def time_collection(phase, _):
+        collector[phase] += time.thread_time()
+
+    gc.callbacks.append(time_collection)
     next_pulse = 0.0
     while True:
         began, used = time.monotonic(), time.process_time()
+        collected = collector["stop"] - collector["start"]
         if began > next_pulse:
             next_pulse = began + PULSE
             note(pulse=[time.time(), used])
         await asyncio.sleep(BEAT)
         stall = time.monotonic() - began - BEAT
         busy = min(stall, time.process_time() - used)
-        for name, seconds in (("stall", stall), ("busy_stall", busy)):
+        own = busy - max(0, collector["stop"] - collector["start"] - collected)
+        for name, seconds in (("stall", stall), ("busy_stall", busy), ("own_stall", own)):
             if seconds > records[name]:
                 records[name] = seconds
                 note(**{name: seconds})
