@@ -213,7 +213,9 @@ class ScalingCluster(SessionCluster):
             keywords = dict(changes.worker_group(self._session, WORKER).spec.group.worker_options)
             keywords.pop("resources", None)
             usual = dataclasses.replace(usual, worker_options=keywords)
-        group = usual.for_group(options).worker_group(checked("name", values.group_name, name))
+        own = usual.for_group(options)
+        group = own.worker_group(checked("name", values.group_name, name))
+        changes.check_release(self._session, own)
         if resources:
             offered = checked("resources", values.resources, resources)
             keywords = {**group.worker_options, "resources": offered}

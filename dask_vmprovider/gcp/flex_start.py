@@ -7,7 +7,7 @@ import time
 import uuid
 from dataclasses import replace
 
-from dask_vmprovider.errors import ConfigurationError, TransientError, VMProviderError
+from dask_vmprovider.errors import CapacityError, TransientError, VMProviderError
 from dask_vmprovider.gcp import launch, names
 from dask_vmprovider.gcp.api import Api, Json, locate
 from dask_vmprovider.gcp.compute import Inventory
@@ -35,7 +35,7 @@ def launch_queued(api: Api, inventory: Inventory, request: LaunchRequest, bulk: 
     replies = dict(zip(request.names, api.batch(requests), strict=True))
     failures = {name: r for name, r in replies.items() if isinstance(r, VMProviderError)}
     for failure in failures.values():
-        # Turned away at the door, a resent part says nothing of the first try.
+        # The launch is sent again under the same ids, which finds those that were accepted.
         if isinstance(failure, TransientError):
             raise failure
     operations = {name: locate(r)[1] for name, r in replies.items() if isinstance(r, dict)}
@@ -50,7 +50,7 @@ def launch_queued(api: Api, inventory: Inventory, request: LaunchRequest, bulk: 
     made = [name for name in request.names if name not in failures]
     shortfall = next(iter(failures.values()), None)
     if isinstance(shortfall, TransientError):  # the same ids would only bring it back
-        shortfall = ConfigurationError(shortfall.cause, "Call scale() to try again.")
+        shortfall = CapacityError(shortfall.cause, "Call scale() to try again.")
     if shortfall and not made:
         raise shortfall
     vms = launch.describe(inventory, request, made)

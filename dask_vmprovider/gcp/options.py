@@ -307,7 +307,8 @@ class GCPOptions(CloudOptions):
 
     def _queued(self, shape: Shape, wait: float) -> Shape:
         """A request outlives a client that is killed, so each ends before the cluster would."""
-        limits = self.max_lifetime, None if self.detached else self.no_client_timeout
+        idle = None if isinstance(self.idle_timeout, str) else self.idle_timeout
+        limits = self.max_lifetime, *(() if self.detached else (self.no_client_timeout, idle))
         longest = min(parsers.LONGEST_QUEUE, *(limit or math.inf for limit in limits))
         attempts = min(math.ceil(wait / longest), int(wait // parsers.SHORTEST_QUEUE))
         return replace(shape, queue_timeout=wait / attempts, queue_attempts=attempts)

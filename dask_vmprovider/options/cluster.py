@@ -151,7 +151,7 @@ class Options(EnvironmentOptions):
         parse.mapping(parse.number),
         """Your own prices, which win over the cloud's: USD an hour by machine type, or by
         `spot:TYPE`, USD a GB-month for `disk`, and USD a month for each MiB/s of
-        `disk_throughput`.""",
+        `throughput`.""",
     )
     max_cost: float | None = option(
         None,

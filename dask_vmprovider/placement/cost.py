@@ -80,8 +80,8 @@ def _throughput_price(
     """What ``disk_throughput`` adds to a disk whose GB have the user's own price."""
     if not shape.disk_throughput:
         return 0.0
-    if "disk_throughput" in table:
-        return table["disk_throughput"] * shape.disk_throughput / HOURS_A_MONTH
+    if "throughput" in table:
+        return table["throughput"] * shape.disk_throughput / HOURS_A_MONTH
     fast, plain = (
         provider.prices([offering], each)[offering].disk
         for each in (shape, replace(shape, disk_throughput=None))

@@ -12,7 +12,9 @@ from dask_vmprovider.boot import bundle
 from dask_vmprovider.controller import commands, events
 from dask_vmprovider.controller.snapshot import GroupStatus, Snapshot
 from dask_vmprovider.controller.state import GroupSpec
+from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, WORKER, Group, SpotPolicy
+from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.session import groups
 from dask_vmprovider.session.core import Session
 
@@ -23,6 +25,17 @@ _HURRIED_PAUSE = 0.2
 def worker_group(session: Session, name: str) -> GroupStatus:
     session.check_running()
     return session.snapshot().worker_group(name)
+
+
+def check_release(session: Session, options: Options) -> None:
+    """The first release's agents and controller would pass over these wishes of a new group."""
+    shape = options.shape(WORKER)
+    asks_more = shape.local_ssd or shape.disk_throughput or options.needs_worker_vm
+    if asks_more and session.record.format == 1:
+        raise ConfigurationError(
+            "The cluster was started by a release that has no fast disks, reservations or queues.",
+            "Leave that option out, or start a new cluster.",
+        )
 
 
 def add_group(session: Session, group: Group) -> None:

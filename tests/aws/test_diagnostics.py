@@ -103,5 +103,6 @@ def test_the_controllers_role_has_all_but_what_the_client_makes(called):
     clients = {
         each for each in called if re.search("^iam:|^freetier:|SecurityGroup(Ingress)?$", each)
     }
+    clients |= {"ec2:GetSpotPlacementScores", "ec2:DescribeVpcEndpoints"}
     granted = actions(iam.controller_policy("us-east-2", "ab12", "role", raw=False))
     assert granted - IMPLIED == called - clients

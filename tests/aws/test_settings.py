@@ -44,8 +44,9 @@ def test_the_cluster_is_also_where_dask_cloudprovider_has_it():
 
 def test_every_option_survives_the_trip_to_a_vm():
     own = EC2Options.declarations().keys() - CloudOptions.declarations().keys()
-    assert own - EVERYTHING.keys() == {"security_groups"}
-    for arguments in (EVERYTHING, {"security_group": "sg-01234567, web"}):
+    assert own - EVERYTHING.keys() == {"security_groups", "reservation", "disk_throughput"}
+    rest = {"reservation": "cr-0123456789abcdef0", "disk_throughput": "400 MiB/s"}
+    for arguments in (EVERYTHING, {"security_group": "sg-01234567, web", **rest}):
         options = EC2Options.load(arguments)
         assert EC2Options.from_arguments(json.loads(json.dumps(options.as_arguments()))) == options
 

@@ -45,7 +45,7 @@ def test_throughput_is_added_to_the_users_own_price_of_a_gb(start_cloud):
         return plan.groups[1].price.disk * 730
 
     assert disk() == pytest.approx(5 + 375 * 0.04)
-    assert disk(disk_throughput=0.01) == pytest.approx(5 + 5)
+    assert disk(throughput=0.01) == pytest.approx(5 + 5)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from dask_vmprovider import Manager
+from dask_vmprovider.errors import ConfigurationError
 from tests.kit import assert_nothing_left, cluster_class, until
 
 slow = pytest.mark.slow
@@ -50,6 +51,8 @@ def test_a_plain_cluster_is_taken_over(release, start_cloud, kind):
     with attach(cloud) as cluster:
         scale_up_and_down(cloud, cluster, release)
         assert_still_computes(cluster)
+        with pytest.raises(ConfigurationError, match="a release that has no fast disks"):
+            cluster.add_worker_group("fast", 1, local_ssd=True)
         cluster.shutdown()
     assert_nothing_left(cloud)
     assert len(Manager(kind).report("old").vms) == 3

@@ -15,6 +15,18 @@ from dask_vmprovider.model import ClusterIdentity
 V1 = Path(__file__).with_name("v1")
 ORDERS = json.loads((V1 / "orders.json").read_text())
 
+ADDED = {"local_ssd", "disk_throughput", "queue_timeout", "queue_attempts"}
+
+
+def without_additions(entry):
+    """That release passes over these keys of a shape or an offering."""
+    assert not any(entry.pop(key) for key in ADDED & entry.keys())
+    return entry
+
+
+def through_json(message):
+    return json.loads(json.dumps(message), object_hook=without_additions)
+
 
 def empty_state():
     return ClusterState(ClusterIdentity("id", "name", "owner"))
@@ -27,7 +39,7 @@ def test_a_board_is_read_and_written_back_unchanged(cloud):
     wire.read(state, board | later, is_whole=True)
 
     written = {key: wire.encode_entry(content) for key, content, _ in wire.entries(state)}
-    written = json.loads(json.dumps(written | wire.history_entries(state, 0)))
+    written = through_json(written | wire.history_entries(state, 0))
     for entry in (entry for key, entry in written.items() if key.startswith("claim/")):
         for key in ("remedy", "stopped"):  # which that release passes over
             assert not (entry["vm"] and entry["vm"].pop(key))
@@ -38,7 +50,7 @@ def test_a_board_is_read_and_written_back_unchanged(cloud):
 @pytest.mark.parametrize("verb", ORDERS)
 def test_a_command_is_read_and_written_back_unchanged(verb):
     order = ORDERS[verb]
-    again = json.loads(json.dumps(wire.encode_command(order["id"], wire.decode_command(order))))
+    again = through_json(wire.encode_command(order["id"], wire.decode_command(order)))
     if verb == "add_group":  # that release also sent the defaults of a new group's state
         sent, spec = order["arguments"]["pool"], again["arguments"]["pool"]
         assert not any(sent[key] for key in sent.keys() - spec.keys())

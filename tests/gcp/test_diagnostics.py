@@ -19,7 +19,9 @@ def failures(**options):
 
 
 def documented():
-    rows = re.findall(r"^\| `?([\w ]+)`? \| (`(?:compute|tpu)\..*) \|$", DOCS.read_text(), re.M)
+    rows = re.findall(
+        r"^\| `?([\w ]+)`? \| (`(?:compute|tpu|storage)\..*) \|$", DOCS.read_text(), re.M
+    )
     return {
         purpose: {
             f"{stem}.{verb}"

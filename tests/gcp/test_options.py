@@ -93,13 +93,16 @@ def test_every_option_of_ours_survives_json():
     machines = [
         {"tpu_type": "v5p-8"},
         {"worker_machine_type": "c3-standard-4", "placement_policy": "p"},
+        {"worker_machine_type": "g2-standard-4", "flex_start": "1 hour"},
+        {"reservation": "projects/host/reservations/r"},
+        {"machine_type": "c3-standard-4", "disk_type": None, "disk_throughput": "400 MiB/s"},
     ]
     for more in machines:
         options = GCPOptions.load(arguments | more)
         again = GCPOptions.from_arguments(json.loads(json.dumps(options.as_arguments())))
         assert again == options
         assert json.loads(json.dumps(again.shape(WORKER).extras)) == options.shape(WORKER).extras
-    given = {*arguments, *machines[0], *machines[1], "service_account_credentials"}
+    given = {*arguments, "service_account_credentials"}.union(*machines)
     assert given == GCPOptions.__annotations__.keys() - {"section", "aliases"}
 
 

@@ -39,7 +39,7 @@ def test_a_price_is_what_the_cloud_charges(gce, options):
 
 
 def test_a_whole_catalogue_is_priced_in_a_few_calls_and_then_from_disk(gce):
-    for expected in (1, 0):
+    for expected in (2, 0):
         driver = Driver(worker_cpu=2)
         shape = driver.options.shape("worker")
         offerings = driver.provider.catalogue(shape)

@@ -28,7 +28,8 @@ TAKE_NOTES = [
     "systemctl show dask-vm-lifetime.timer -p ActiveState -p NextElapseUSecMonotonic",
     "python3 -V",
     "systemctl show dask-vm -p TasksMax -p After | tr ' ' '\\n'",
-    "systemctl show apt-daily.timer apt-daily-upgrade.timer -p LoadState -p ActiveState",
+    "systemctl show apt-daily.timer apt-daily-upgrade.timer -p ActiveState",
+    "systemctl is-enabled apt-daily.timer apt-daily-upgrade.timer || true",
 ]
 PATIENT = {"boot_timeout": "20 minutes", "start_timeout": "20 minutes"}
 OPTIONS = {
@@ -101,7 +102,7 @@ def check_the_clients_code_ran(seen):
         assert "TasksMax=infinity" in notes
         assert re.search(r"^(After=)?docker.service$", notes, re.M)
         assert f"Python {image.AGENTS_PYTHON}." in notes
-        assert notes.count("LoadState=masked") == 2
+        assert notes.splitlines().count("masked") == 2
         assert notes.count("ActiveState=active") == 1, "an update timer still runs"
         # A minute after the lifetime, of which a worker has a few seconds less.
         assert re.search(r"^NextElapseUSecMonotonic=2h (1min|\d+s)$", notes, re.M)

@@ -87,6 +87,7 @@ class _Door:
 
 
 class _Handler(BaseHTTPRequestHandler):
+    raw_requestline: bytes
     protocol_version = "HTTP/1.1"
     timeout = STALL_SECONDS
     server: _Door  # type: ignore[assignment]
