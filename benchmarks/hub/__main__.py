@@ -71,12 +71,17 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.hub", description=__doc__)
     parser.add_argument("--agents", nargs="+", type=int, default=[100, 1000])
     parser.add_argument("--megabytes", nargs="+", type=int, default=[SMALL_MEGABYTES, 200])
+    parser.add_argument("--rounds", type=int, default=3, help="of the largest crowd")
     given = parser.parse_args()
     with processes.offline(), tempfile.TemporaryDirectory() as folder:
-        runs = [crowd(count) for count in given.agents]
-        runs.append(crowd(given.agents[-1], released.Release(folder)))
-        tables.table("Agents at once", [row for _, row in runs])
-        ratio = runs[-2][0] / runs[-1][0]
+        *smaller, largest = given.agents
+        runs, release = [crowd(count) for count in smaller], released.Release(folder)
+        pairs = [(crowd(largest), crowd(largest, release)) for _ in range(given.rounds)]
+        ratios = [ours[0] / theirs[0] for ours, theirs in pairs]
+        ratio = statistics.median_high(ratios)
+        runs += pairs[ratios.index(ratio)]
+        tables.table("Agents at once, in the median round", [row for _, row in runs])
+        print("\nThe ratio in each round:", ", ".join(f"{each:.2f}x" for each in ratios))
         target = f"at most a third of the processor time of {released.COMMIT}"
         tables.verdicts([(target, f"{ratio:.2f}x", ratio <= 1 / 3)])
         tables.table("The hub's peak memory", list(streaming(given.megabytes)))

@@ -45,7 +45,8 @@ def tls_context(
     context.load_verify_locations(cadata=ca)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "identity.pem")
-        path.write_text(identity)
+        # Given no chain, OpenSSL builds and verifies one at every handshake.
+        path.write_text(identity + ca if server else identity)
         context.load_cert_chain(path)
     return context
 

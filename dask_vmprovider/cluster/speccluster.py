@@ -260,6 +260,8 @@ class SessionCluster(SpecCluster):
 
     async def _connect(self) -> None:
         session = self._session
+        # Dask loads the keys through temporary files, which would hold up the event loop.
+        tls = await asyncio.wrap_future(in_thread(self.security.get_connection_args, "client"))
         hub, claim, options = session.control.hub(), session.snapshot().scheduler, session.options
         session.check_running()
         assert hub
@@ -271,9 +273,7 @@ class SessionCluster(SpecCluster):
         if options.pipes_scheduler:
             host, port = "127.0.0.1", hub.tunnel("scheduler")
         scheduler.external_address = f"{protocol}://{host}:{port}"
-        self.scheduler_comm = rpc(
-            scheduler.external_address, connection_args=self.security.get_connection_args("client")
-        )
+        self.scheduler_comm = rpc(scheduler.external_address, connection_args=tls)
         try:
             await asyncio.wait_for(self._introduce(scheduler.address), 60)
         except OSError as error:
