@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
@@ -113,6 +114,73 @@ class Pausing(Protocol):
 
     def relabel(self, vms: Sequence[VM], labels: Mapping[str, str | None]) -> None:
         """Set these labels, remove those that are None, and keep the rest."""
+
+
+@runtime_checkable
+class Tunnels(Protocol):
+    """For options whose ``route`` uses the cloud's own tunnel."""
+
+    tunnel_resume_seconds: float
+    """For how long a tunnel that has dropped may yet resume."""
+
+    def open_tunnel(self, vm: VM, port: int, timeout: float) -> socket.socket:
+        """A socket, with that timeout, that leads to the port. Raises ``OSError``."""
+
+    def check_tunnel(self, port: int) -> str:
+        """With no VM: raise what is sure to fail, and return a sentence on what may."""
+
+
+@runtime_checkable
+class Admission(Protocol):
+    """For ``allow_ingress_from="me"``."""
+
+    def admit(self, cluster: ClusterIdentity, computer: str, ranges: Sequence[str]) -> None:
+        """Let these reach the cluster's ports, in place of what that computer had before.
+
+        ``computer`` is eight hexadecimal digits. If the firewall has gone, this makes nothing.
+        """
+
+
+@dataclass(frozen=True)
+class Image:
+    """A machine image that ``bake`` has made."""
+
+    name: str
+    id: str
+    state: str
+    """ready, or unfinished: its bake is under way, or was killed and awaits ``reap``."""
+    architecture: str
+    owner: str
+    created: float
+    size: int | None
+    """The bytes that are billed."""
+    monthly_cost: float | None
+    """In USD."""
+    option: Mapping[str, str]
+    """The keyword that starts a cluster from it."""
+    bake: str
+    """The id of the cluster that made it."""
+
+
+@runtime_checkable
+class Baking(Protocol):
+    def check_image_name(self, name: str) -> None:
+        """Raise if it is taken, or if the credentials may not make an image."""
+
+    def create_image(self, cluster: ClusterIdentity, vm: VM, name: str) -> None:
+        """Begin an image of a running VM's boot disk, with ``cluster.image_labels()``.
+
+        Until it is finished, it is among the cluster's ``leftovers``.
+        """
+
+    def finish_image(self, cluster: ClusterIdentity) -> Image | None:
+        """None until the cloud is done. Then take ``CLUSTER_LABEL`` off it."""
+
+    def images(self) -> list[Image]:
+        """Those with ``BAKE_LABEL``."""
+
+    def delete_image(self, image: Image) -> None:
+        """With its snapshots."""
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ CLOUDS = (
         cluster_path="dask_vmprovider.gcp.cluster:GCPCluster",
         listed_by=("projectid",),
         account_flags=("project",),
-        creation_flags=("machine_type", "zone"),
+        creation_flags=("machine_type", "zone", "tunnel"),
     ),
     Cloud(
         name="local",

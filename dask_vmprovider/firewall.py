@@ -6,11 +6,11 @@ import hashlib
 from dataclasses import dataclass
 
 from dask_vmprovider.model import ClusterIdentity
+from dask_vmprovider.options.cloud import EVERYONE as EVERYONE
+from dask_vmprovider.options.cloud import PRIVATE_RANGES as PRIVATE_RANGES
 from dask_vmprovider.options.cloud import CloudOptions
 
 NAME_PREFIX = "dask-vm-"
-EVERYONE = ("0.0.0.0/0",)
-PRIVATE_RANGES = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Firewall:
 
     ports: tuple[int, ...]
     sources: tuple[str, ...]
+    """Empty admits nobody, until ``Admission.admit`` does."""
     cluster_id: str | None
     """Set if the rules are one cluster's own, and go with it. Otherwise clusters share them."""
 
@@ -27,10 +28,10 @@ class Firewall:
         ports = {options.hub_port}
         if not options.pipes_scheduler:
             ports.add(options.scheduler_port)
-        anyone = EVERYONE if options.accepts_outside else PRIVATE_RANGES
-        sources = tuple(sorted(options.allow_ingress_from or anyone))
         # Members of shared rules reach each other, which only mutual TLS makes harmless.
-        return cls(tuple(sorted(ports)), sources, None if options.security else cluster.id)
+        is_shared = options.security and not options.follows_address
+        sources = tuple(sorted(options.ingress_ranges))
+        return cls(tuple(sorted(ports)), sources, None if is_shared else cluster.id)
 
     def name(self, network: str) -> str:
         """``dask-vm-shared-DIGEST``, the same for the same content, or ``dask-vm-CLUSTER_ID``."""

@@ -22,6 +22,8 @@ OWNER_LABEL = "dask-vm-owner"
 GROUP_LABEL = "dask-vm-group"
 FORMAT_LABEL = "dask-vm-format"
 PAUSED_LABEL = "dask-vm-paused"
+BAKE_LABEL = "dask-vm-bake"
+"""On an image and its snapshots: the id of the cluster that baked it."""
 LABEL_FORMAT = "1"
 
 Architecture = Literal["x86_64", "aarch64"]
@@ -68,6 +70,10 @@ class ClusterIdentity:
             FORMAT_LABEL: LABEL_FORMAT,
         }
         return labels if group is None else {**labels, GROUP_LABEL: group}
+
+    def image_labels(self) -> dict[str, str]:
+        """An image keeps ``CLUSTER_LABEL``, and so goes with the cluster, until it is finished."""
+        return {**self.labels(), BAKE_LABEL: self.id}
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,5 @@
 """Programs and command lines that were written for Coiled."""
 
-import http.server
-import threading
-
 import dask
 import pytest
 from click.testing import CliRunner
@@ -10,12 +7,9 @@ from click.testing import CliRunner
 from dask_vmprovider import EC2Cluster, GCPCluster, LocalVMCluster, Manager, function
 from dask_vmprovider.cli import flags, main
 from dask_vmprovider.errors import ConfigurationError
-from dask_vmprovider.firewall import Firewall
-from dask_vmprovider.model import SCHEDULER, WORKER, ClusterIdentity
+from dask_vmprovider.model import SCHEDULER, WORKER
 from dask_vmprovider.options import coiled
 from dask_vmprovider.session.recorded_options import options_of, refuse_unusable
-from tests.clouds.guests import CLIENT_ADDRESS
-from tests.kit import cluster_class
 from tests.test_option_traits import started
 
 gcp, ec2 = GCPCluster.options_class.load, EC2Cluster.options_class.load
@@ -108,49 +102,6 @@ def test_a_range_of_workers_is_read_and_recorded(written, first, bounds):
 def test_a_count_replaces_a_configured_range():
     with dask.config.set({"vmprovider.ec2.n_workers": [2, 20]}):
         assert ec2({"n_workers": 3}).adapt_range is None
-
-
-@pytest.fixture
-def checkip(monkeypatch):
-    """A page that tells this computer its address."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(server.answer)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.answer = b"203.0.113.7\n"
-        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-        monkeypatch.setenv("DASK_VM_CHECKIP_URL", f"http://127.0.0.1:{server.server_port}")
-        yield server
-        server.shutdown()
-
-
-def test_me_is_this_computers_address_as_the_start_finds_it(checkip):
-    options = ec2({"allow_ingress_from": ["Me", "198.51.100.0/24"]}).for_start()
-    sources = Firewall.of(options, ClusterIdentity.new("a")).sources
-    assert sources == ("198.51.100.0/24", "203.0.113.7/32")
-    assert options.has_default_machine(WORKER)
-    checkip.answer = b"<html>Log in to the hotel's network</html>"
-    with pytest.raises(ConfigurationError, match="this computer's public address"):
-        EC2Cluster(allow_ingress_from="me")
-    with pytest.raises(ConfigurationError, match="private address or range"):
-        EC2Cluster(allow_ingress_from="me", public_ip=False)
-
-
-@pytest.mark.slow
-def test_a_cluster_for_me_admits_this_computer_and_its_record_says_whom(cloud, launch, checkip):
-    checkip.answer = CLIENT_ADDRESS.encode()
-    cluster = launch(cloud, name="mine", allow_ingress_from="me")
-    checkip.answer = b"198.51.100.1"
-    with cluster_class(cloud).from_name("mine", progress="none") as attached:
-        assert attached.options.allow_ingress_from == (f"{CLIENT_ADDRESS}/32",)
-    assert cluster.status.name == "running"
 
 
 def test_coileds_flags_set_our_options():

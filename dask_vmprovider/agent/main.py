@@ -14,7 +14,7 @@ import time
 import traceback
 from pathlib import Path
 
-from . import trouble
+from . import imaging, trouble
 from .hub.jobs import Jobs
 from .hub.server import serve
 from .hub.state import Hub
@@ -37,6 +37,8 @@ stub_connection: http.client.HTTPSConnection | None = None
 class Agent:
     def __init__(self, home: Path) -> None:
         self.boot: BootSettings = json.loads((home / "boot.json").read_text())
+        if self.boot.get("is_baking"):
+            imaging.keep_in_memory(home)
         self.born = (home / "boot.json").stat().st_mtime
         self.started = time.monotonic()
         self.journal = Journal()

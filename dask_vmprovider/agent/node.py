@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Mapping
 
-from . import bootstrap, cloud_init, clouds, gpus, local_disks
-from .install import install, refresh, start_docker
+from . import bootstrap, cloud_init, clouds, gpus, imaging, local_disks, network
+from .install import explained, image, install, refresh, start_docker
 from .journal import Journal
 from .link import Link
 from .process import DaskProcess
@@ -48,6 +48,7 @@ class Node:
         """Whether all its workers have started, and some Dask process has run ever since."""
         self._controller: DaskProcess | None = None
         self._has_taken_control = False
+        self._is_sealed = False
         self._home = home
         self._link = link
         self._journal = journal
@@ -83,6 +84,12 @@ class Node:
         if manifest["generation"] != self._installed.get("generation"):
             self._take(manifest)
         self._place_script_files()
+        if manifest.get("seal") and not self._is_sealed:
+            cloud_init.await_end(self._context(manifest))  # which writes until it ends
+            with explained():
+                imaging.seal(manifest, self._context(manifest))
+            self._is_sealed = True
+            self._link.tell(is_sealed=True)
         if self._is_scheduler:
             if self.scheduler is None:
                 self.scheduler = self._spawn(manifest, "scheduler", manifest["scheduler"])
@@ -137,8 +144,9 @@ class Node:
             self.cloud = clouds.load(manifest["cloud"])
             if manifest["forward_credentials"]:
                 self._env = self.cloud.serve_credentials(lambda: self._link.orders["credentials"])
-        fetch = functools.partial(self._link.fetch, manifest)
-        context = Context(self._home, self.cloud, self._journal.system, fetch)
+            way_out, address = manifest.get("network", {}), self._link.hub.local_address
+            self._env.update(network.configure(way_out, address, self._context(manifest)))
+        context = self._context(manifest)
         before, spec = self._installed.get("environment"), manifest["environment"]
         is_refreshed = before is not None and refresh(before, spec, context)
         if not is_refreshed:
@@ -150,9 +158,14 @@ class Node:
         if not (is_refreshed and folder == self._working_folder and self._ask_workers("restart")):
             self._stop_workers("starting")
 
+    def _context(self, manifest: Manifest) -> Context:
+        fetch = functools.partial(self._link.fetch, manifest)
+        return Context(self._home, self.cloud, self._journal.system, fetch)
+
     def _install(self, manifest: Manifest, context: Context) -> None:
         self._stop_workers("installing")
-        spec, lines = manifest["environment"], manifest["extra_bootstrap"]
+        spec = manifest["environment"]
+        lines = image.lines_to_run(manifest["extra_bootstrap"], context)
         if spec["kind"] == "docker" and bootstrap.runs_docker(lines):
             start_docker(spec, context)
         bootstrap.run_once(lines, manifest["env_vars"], context)

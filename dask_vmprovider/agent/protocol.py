@@ -27,6 +27,9 @@ READ_JOB = "/jobs/read"
 STOP_JOB = "/jobs/stop"
 LOGS = "/logs"
 PIPE = "/pipe/"
+"""Followed by ID/CUT/SERVICE, where CUT lists the ids of the client's pipes that have been cut.
+A hub whose reply has no FRAMED line reads only the service, and sends bare bytes."""
+FRAMED = b"Framed: yes\r\n"
 # For the VMs, which also read MANIFEST.
 REPORT = "/report"
 AGENT = "/agent"
@@ -49,9 +52,7 @@ def column_variable(column: str) -> str:
     return "DASK_VM_INPUT_" + re.sub(r"\W", "_", column.upper())
 
 
-class BootSettings(TypedDict):
-    """``boot.json``, in user-data."""
-
+class _FirstBootSettings(TypedDict):
     hub: str | None
     """The hub's private address. None on the scheduler's VM."""
     port: int
@@ -59,6 +60,13 @@ class BootSettings(TypedDict):
     patience: float
     """Seconds to wait for the bundle."""
     lifetime: float | None
+
+
+class BootSettings(_FirstBootSettings, total=False):
+    """``boot.json``, in user-data."""
+
+    is_baking: bool
+    """Whether the disk is to become an image."""
 
 
 class Limits(TypedDict):
@@ -94,6 +102,15 @@ class WorkingFile(TypedDict):
     """A digest of the files that a script brought along with this one. Empty for the cluster's."""
 
 
+class VMNetwork(TypedDict, total=False):
+    """How the VMs reach the outside."""
+
+    proxy: str
+    no_proxy: list[str]
+    authorities: str
+    """PEM."""
+
+
 class Manifest(TypedDict, total=False):
     """The bundle's index. The client may send any part of it, which replaces that part."""
 
@@ -108,6 +125,9 @@ class Manifest(TypedDict, total=False):
     secrets: list[str]
     dask_config: dict[str, Any]
     extra_bootstrap: list[str]
+    network: VMNetwork
+    seal: bool
+    """Tells a VM that is baking to make its disk ready."""
     forward_credentials: bool
     limits: Limits
     groups: dict[str, GroupSettings]
@@ -145,6 +165,7 @@ class Death(Trouble):
 
 class NodeState(TypedDict, total=False):
     stage: str
+    is_sealed: bool
     generation: str | None
     batches: list[str]
     """Those of ``script_files`` that are in place. Since version 2."""

@@ -46,6 +46,11 @@ class Context:
         """The agent's folder is var/lib/dask-vm, also where a folder stands in for the disk."""
         return self.home.parents[2]
 
+    @property
+    def is_vm(self) -> bool:
+        """Whether the machine is the agent's to change, and not somebody's computer."""
+        return self.root == Path("/")
+
     def run(
         self,
         command: Sequence[str],

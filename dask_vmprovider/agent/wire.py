@@ -10,8 +10,10 @@ import os
 import selectors
 import socket
 import ssl
+import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, ContextManager, Iterator
 
@@ -20,6 +22,14 @@ from . import protocol
 CHUNK = 1 << 16
 VM_CURVE = "prime256v1"
 """The key exchange that has measured cheapest for the hub. The stub asks for it too."""
+_LONGEST_IDLE = 30
+"""A proxy may drop a connection after a minute, and tell neither end."""
+_TCP_SETTINGS = {
+    "TCP_NODELAY": 1,
+    "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE": 15,
+    "TCP_KEEPINTVL": 5,
+    "TCP_KEEPCNT": 9,
+}
 
 
 class Refused(OSError):
@@ -51,6 +61,15 @@ def tls_context(
     return context
 
 
+def keep_alive(connection: socket.socket, **more: int) -> None:
+    """Have TCP probe an idle connection, so that a NAT remembers it."""
+    with contextlib.suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in {**_TCP_SETTINGS, **more}.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+
 class HubConnection:
     """Thread-safe, with idle connections kept for reuse. Every failure is an OSError."""
 
@@ -60,14 +79,13 @@ class HubConnection:
         self.local_address = source
         self._context = context
         self._source = source
-        self._idle: list[http.client.HTTPSConnection] = []
+        self._idle: list[tuple[http.client.HTTPConnection, float]] = []
         self._lock = threading.Lock()
 
     def adopt(self, idle: http.client.HTTPSConnection) -> None:
         """Use a connection that is open already."""
         idle.blocksize, self.local_address = CHUNK, idle.sock.getsockname()[0]
-        with self._lock:
-            self._idle.append(idle)
+        self._keep(idle)
 
     def call(self, path: str, message: Any = None, timeout: float = 10) -> Any:
         with self._exchange("POST", path, json.dumps(message).encode(), {}, timeout) as reply:
@@ -84,31 +102,18 @@ class HubConnection:
     def get(self, path: str) -> ContextManager[http.client.HTTPResponse]:
         return self._exchange("GET", path, None, {}, 300)
 
-    def open_pipe(self, service: str) -> ssl.SSLSocket:
-        """A connection that carries the bytes of one of the scheduler VM's closed ports."""
-        raw = socket.create_connection((self.host, self.port), 10)
-        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        with contextlib.ExitStack() as stack:
-            pipe = stack.enter_context(self._context.wrap_socket(stack.enter_context(raw)))
-            pipe.sendall(f"CONNECT {protocol.PIPE}{service} HTTP/1.1\r\n\r\n".encode())
-            head = b""
-            # Byte by byte, since the service may speak first.
-            while not head.endswith(b"\r\n\r\n"):
-                byte = pipe.recv(1)
-                if not byte:
-                    raise ConnectionResetError("the hub closed the pipe")
-                head += byte
-            status = int(head.split()[1])
-            if status != 200:
-                raise Refused(status, f"no pipe to the {service}")
-            stack.pop_all()
-        return pipe
-
     def close(self) -> None:
+        self._drop_idle()
+
+    def _drop_idle(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
-        for connection in idle:
+        for connection, _ in idle:
             connection.close()
+
+    def _keep(self, connection: http.client.HTTPConnection) -> None:
+        with self._lock:
+            self._idle.append((connection, time.time()))
 
     @contextlib.contextmanager
     def _exchange(
@@ -123,35 +128,38 @@ class HubConnection:
             yield reply
         except BaseException as error:
             connection.close()
+            if isinstance(error, OSError) and not isinstance(error, Refused):
+                self._drop_idle()  # after a change of network, each would cost a timeout
             if isinstance(error, http.client.HTTPException):
                 raise ConnectionError(f"the hub's reply was cut short: {error!r}") from error
             raise
-        with self._lock:
-            self._idle.append(connection)
+        self._keep(connection)
 
-    def _connect(self, timeout: float) -> http.client.HTTPSConnection:
+    def _connect(self, timeout: float) -> http.client.HTTPConnection:
         with self._lock:
-            connection = self._idle.pop() if self._idle else None
-        if connection and (connection.sock is None or _has_closed(connection.sock)):
+            connection, used = self._idle.pop() if self._idle else (None, 0.0)
+        if connection and (
+            connection.sock is None
+            or time.time() - used > _LONGEST_IDLE
+            or _has_closed(connection.sock)
+        ):
             connection.close()
             connection = None
-        if connection is None:
-            connection = http.client.HTTPSConnection(
-                self.host,
-                self.port,
-                timeout=min(timeout, 10),
-                source_address=(self._source, 0) if self._source else None,
-                context=self._context,
-                blocksize=CHUNK,
-            )
-            try:
-                connection.connect()
-            except OSError:
-                connection.close()
-                raise
-            self.local_address = connection.sock.getsockname()[0]
+        connection = connection or self._over(self._open(min(timeout, 10)))
         connection.sock.settimeout(timeout)
         return connection
+
+    def _over(self, opened: socket.socket) -> http.client.HTTPConnection:
+        connection = http.client.HTTPConnection(self.host, self.port, blocksize=CHUNK)
+        connection.sock, connection.auto_open = opened, False
+        return connection
+
+    def _open(self, timeout: float) -> socket.socket:
+        source = (self._source, 0) if self._source else None
+        with socket.create_connection((self.host, self.port), timeout, source) as raw:
+            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.local_address = raw.getsockname()[0]
+            return self._context.wrap_socket(raw)
 
 
 def _has_closed(idle: socket.socket) -> bool:

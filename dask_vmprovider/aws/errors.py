@@ -13,7 +13,13 @@ from dask_vmprovider.errors import VMProviderError
 if TYPE_CHECKING:
     from botocore.exceptions import ClientError
 
-IN_USE = ("DependencyViolation", "VolumeInUse", "IncorrectState", "DeleteConflict")
+IN_USE = (
+    "DependencyViolation",
+    "VolumeInUse",
+    "IncorrectState",
+    "DeleteConflict",
+    "InvalidSnapshot.InUse",
+)
 _RAISE_QUOTA = "Ask for more under Service Quotas in the AWS console, or use fewer or smaller VMs."
 _ELSEWHERE = "Add zones to availability_zone=[...] or machine types to instance_type=[...]."
 

@@ -16,10 +16,11 @@ from dask_vmprovider.aws.api import (
 )
 from dask_vmprovider.aws.errors import code_of
 from dask_vmprovider.errors import NetworkError, TransientError, VMProviderError
-from dask_vmprovider.firewall import Firewall
+from dask_vmprovider.firewall import NAME_PREFIX, Firewall
 from dask_vmprovider.model import FORMAT_LABEL, LABEL_FORMAT, LABEL_PREFIX, ClusterIdentity
 
 NOT_FOUND = "InvalidGroup.NotFound"
+_DUPLICATE, _NO_RULE = "InvalidPermission.Duplicate", "InvalidPermission.NotFound"
 _CREATED_TAG = LABEL_PREFIX + "created"
 """EC2 does not say when a group was made."""
 
@@ -56,6 +57,33 @@ class SecurityGroups:
             f"{CONSISTENCY_SECONDS:.0f} s.",
             "Try again.",
         )
+
+    def admit(
+        self, cluster_id: str, ports: Sequence[int], note: str, ranges: Sequence[str]
+    ) -> None:
+        """Make these the only ranges whose rules have this description."""
+        wanted = {(port, source) for port in ports for source in ranges}
+        for _ in attempts(CONSISTENCY_SECONDS):
+            groups = self._describe({"group-name": [NAME_PREFIX + cluster_id]})
+            own = [each for each, (owner, _) in self.made.copy().items() if owner == cluster_id]
+            if groups or not any(map(self.is_new, own)):
+                break
+        for group in groups:
+            changes = (
+                ("authorize_security_group_ingress", wanted - _rules(group), note, _DUPLICATE),
+                ("revoke_security_group_ingress", _rules(group, note) - wanted, "", _NO_RULE),
+            )
+            for method, rules, description, done_already in changes:
+                permissions = [_permission(rule, description) for rule in rules]
+                for _ in attempts(CONSISTENCY_SECONDS) if rules else ():
+                    try:
+                        self._api.call(method, GroupId=group["GroupId"], IpPermissions=permissions)
+                    except VMProviderError as error:
+                        if code_of(error) == NOT_FOUND and self.is_new(group["GroupId"]):
+                            continue
+                        if code_of(error) != done_already:
+                            raise
+                    break
 
     def is_new(self, group_id: str) -> bool:
         """Whether EC2 may deny that the group exists only because it is so young."""
@@ -113,7 +141,7 @@ class SecurityGroups:
                     "authorize_security_group_ingress", GroupId=group_id, IpPermissions=missing
                 )
             except VMProviderError as error:
-                if code_of(error) not in (NOT_FOUND, "InvalidPermission.Duplicate"):
+                if code_of(error) not in (NOT_FOUND, _DUPLICATE):
                     raise
                 if code_of(error) != NOT_FOUND or not self.is_new(group_id):
                     break
@@ -128,18 +156,21 @@ def creation_time(group: Description) -> float | None:
     return float(text) if text.isdecimal() else None
 
 
-def _rules(group: Description) -> set[Rule]:
+def _rules(group: Description, note: str | None = None) -> set[Rule]:
+    """With a ``note``, only those that have it for their description."""
     rules: set[Rule] = set()
     for each in group.get("IpPermissions", []):
-        if each["IpProtocol"] == "-1":
+        if each["IpProtocol"] == "-1" and note is None:
             rules |= {(None, pair["GroupId"]) for pair in each.get("UserIdGroupPairs", [])}
         elif each["IpProtocol"] == "tcp" and each["FromPort"] == each["ToPort"]:
-            rules |= {(each["FromPort"], source["CidrIp"]) for source in each.get("IpRanges", [])}
+            sources = (s for s in each.get("IpRanges", []) if note in (None, s.get("Description")))
+            rules |= {(each["FromPort"], source["CidrIp"]) for source in sources}
     return rules
 
 
-def _permission(rule: Rule) -> Description:
+def _permission(rule: Rule, note: str = "") -> Description:
     port, source = rule
     if port is None:
         return {"IpProtocol": "-1", "UserIdGroupPairs": [{"GroupId": source}]}
-    return {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": [{"CidrIp": source}]}
+    ranges = [{"CidrIp": source, **({"Description": note} if note else {})}]
+    return {"IpProtocol": "tcp", "FromPort": port, "ToPort": port, "IpRanges": ranges}

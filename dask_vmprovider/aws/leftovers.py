@@ -1,4 +1,4 @@
-"""What can outlive a cluster's VMs: disks, spot requests, security groups and roles."""
+"""What can outlive a cluster's VMs: disks, spot requests, groups, roles, unfinished images."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import Api, Description, filters, tags_of
+from dask_vmprovider.aws.baking import IMAGE, SNAPSHOT, BakedImages
 from dask_vmprovider.aws.errors import IN_USE, code_of
 from dask_vmprovider.aws.firewall import SecurityGroups, creation_time
 from dask_vmprovider.aws.iam import ROLE, Roles, removal_lines
@@ -24,12 +25,15 @@ _REMOVAL = {
     SPOT_REQUEST: "cancel-spot-instance-requests --spot-instance-request-ids",
     DISK: "delete-volume --volume-id",
     GROUP: "delete-security-group --group-id",
+    IMAGE: "deregister-image --delete-associated-snapshots --image-id",
+    SNAPSHOT: "delete-snapshot --snapshot-id",
 }
 _NOT_TERMINATED = ["pending", "running", "stopping", "stopped", "shutting-down"]
 
 
 class Leftovers:
-    def __init__(self, api: Api, groups: SecurityGroups, roles: Roles) -> None:
+    def __init__(self, api: Api, groups: SecurityGroups, roles: Roles, baked: BakedImages) -> None:
+        self._baked = baked
         self._api = api
         self._groups = groups
         self._roles = roles
@@ -49,11 +53,16 @@ class Leftovers:
             # A VM cannot outlive its own group.
             *([] if self._api.on_vm else self._security_groups(cluster_id)),
             *self._roles.find(cluster_id),
+            *([] if self._api.on_vm else self._baked.leftovers(cluster_id)),
         ]
 
     def remove(self, resource: Resource) -> None:
         if resource.kind == ROLE:
             self._roles.remove(resource)
+        elif resource.kind == IMAGE and resource.cluster_id:
+            self._baked.delete(resource.id, resource.cluster_id)
+        elif resource.kind == SNAPSHOT:
+            self._baked.delete_snapshot(resource.id)
         elif busy := retrying(lambda: self._try_to_remove(resource)):
             raise busy
         self._groups.made.pop(resource.id, None)

@@ -304,6 +304,10 @@ class EC2Options(CloudOptions):
     def makes_security_group(self) -> bool:
         return self.manage_firewall and not self.security_groups
 
+    @property
+    def makes_firewall(self) -> bool:
+        return self.makes_security_group
+
     def machine_types(self, group: str) -> tuple[str, ...]:
         narrow = self.scheduler_instance_type if group == SCHEDULER else self.worker_instance_type
         return narrow or self.instance_type

@@ -61,6 +61,11 @@ class Prices:
             monthly += table[kind] * amount
         return monthly / HOURS_A_MONTH
 
+    def snapshots(self) -> float | None:
+        """In USD a GB-month."""
+        table = self._products({"productFamily": "Storage Snapshot"}, "usagetype", "GB-Mo")
+        return next((v for k, v in table.items() if k.endswith("EBS:SnapshotUsage")), None)
+
     def _on_demand(self, names: list[str]) -> Table:
         table: Table = {}
         for narrow in [{}] if len(names) > _FEW else [{"instanceType": name} for name in names]:

@@ -6,14 +6,15 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 
-from dask_vmprovider.abilities import Allowance, Bucket, Finding, Quota
+from dask_vmprovider.abilities import Allowance, Bucket, Finding, Image, Quota
 from dask_vmprovider.aws import auth, buckets, capacity, compute, diagnostics, iam
 from dask_vmprovider.aws.api import Api
+from dask_vmprovider.aws.baking import BakedImages
 from dask_vmprovider.aws.catalog import Catalog
 from dask_vmprovider.aws.images import DEFAULT_DISK_GB
 from dask_vmprovider.aws.launch import Launcher
 from dask_vmprovider.aws.leftovers import Leftovers
-from dask_vmprovider.aws.lookups import Lookups
+from dask_vmprovider.aws.lookups import Lookups, firewall_of
 from dask_vmprovider.aws.network import nat_advice
 from dask_vmprovider.aws.options import EC2Options, check_spot_price
 from dask_vmprovider.aws.prices import Prices
@@ -48,8 +49,9 @@ class EC2Provider:
         self._catalog = Catalog(api, expected + SMALLER_TYPES)
         self._lookups = lookups = Lookups(api, options)
         self._launcher = Launcher(api, options, lookups)
-        self._leftovers = Leftovers(api, lookups.groups, lookups.roles)
         self._prices = Prices(api)
+        self._baked = BakedImages(api, self._prices)
+        self._leftovers = Leftovers(api, lookups.groups, lookups.roles, self._baked)
         self._quotas = AccountQuotas(api)
 
     def site(self) -> Site:
@@ -103,6 +105,10 @@ class EC2Provider:
 
     def prepare(self, cluster: ClusterIdentity, offerings: Sequence[Offering]) -> None:
         self._lookups.prepare(cluster, offerings)
+
+    def admit(self, cluster: ClusterIdentity, computer: str, ranges: Sequence[str]) -> None:
+        ports = firewall_of(self.options, cluster).ports
+        self._lookups.groups.admit(cluster.id, ports, f"me {computer}", ranges)
 
     def launch(self, request: LaunchRequest) -> Launched:
         return self._launcher.launch(request)
@@ -190,6 +196,21 @@ class EC2Provider:
 
     def relabel(self, vms: Sequence[VM], labels: Mapping[str, str | None]) -> None:
         compute.relabel(self._api, vms, labels)
+
+    def check_image_name(self, name: str) -> None:
+        self._baked.check_name(name)
+
+    def create_image(self, cluster: ClusterIdentity, vm: VM, name: str) -> None:
+        self._baked.create(cluster, vm, name)
+
+    def finish_image(self, cluster: ClusterIdentity) -> Image | None:
+        return self._baked.finish(cluster.id)
+
+    def images(self) -> list[Image]:
+        return self._baked.all()
+
+    def delete_image(self, image: Image) -> None:
+        self._baked.delete(image.id, image.bake)
 
     def diagnose(self) -> list[Finding]:
         return list(

@@ -19,6 +19,7 @@ from dask_vmprovider._support.files import sha256_of
 from dask_vmprovider.agent.protocol import GroupSettings, Limits, Manifest, WorkingFile
 from dask_vmprovider.boot import cloudinit
 from dask_vmprovider.environment import Environment
+from dask_vmprovider.environment.programs import secrets_in
 from dask_vmprovider.errors import PackageError
 from dask_vmprovider.model import SCHEDULER, VM, WORKER, Group
 from dask_vmprovider.options import parse
@@ -122,6 +123,7 @@ def working_files(
 def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> Manifest:
     """The part of the bundle that never changes."""
     host, port = scheduler.private_address, options.inner_scheduler_port
+    network = options.vm_network
     return {
         "cloud": dict(site.guest),
         "tls": {role: dict(each) for role, each in keys.roles.items() if role != "client"},
@@ -138,7 +140,9 @@ def settings(options: Options, site: Site, keys: Keys, scheduler: VM) -> Manifes
             value
             for name, value in options.env_vars.items()
             if len(value) >= _SHORTEST_SECRET and not name.endswith("_PACKAGES")
-        ],
+        ]
+        + secrets_in(network.get("proxy", "")),
+        "network": network,
         "dask_config": {**changed_dask_config(), **dict(_flatten(options.dask_config))},
         "extra_bootstrap": list(options.extra_bootstrap),
         "forward_credentials": options.forward_credentials,

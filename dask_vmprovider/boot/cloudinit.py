@@ -52,6 +52,7 @@ class Boot:
     hub_port: int
     scheduler_port: int
     boot_timeout: float
+    is_baking: bool = False
 
     def user_data(self, hub: str | None, lifetime: float | None) -> str:
         """For workers that find their hub at this address, or with None for the scheduler."""
@@ -65,6 +66,8 @@ class Boot:
             "patience": patience,
             "lifetime": lifetime,
         }
+        if self.is_baking:
+            settings["is_baking"] = True
         files = {
             f"{HOME}/boot.json": json.dumps(settings),
             f"{HOME}/boot.pem": self.keys.identity(role),

@@ -21,6 +21,7 @@ _HOMES = {
     "info": ("ls", "status", "cost", "plan", "report"),
     "logs": ("logs",),
     "access": ("dashboard", "ssh", "export"),
+    "images": ("bake", "images"),
     "doctor": ("doctor",),
 }
 

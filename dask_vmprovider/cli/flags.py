@@ -19,7 +19,8 @@ from dask_vmprovider.options.one_vm import target_of
 from dask_vmprovider.options.pairs import entry_value, whole_value
 from dask_vmprovider.options.sources import NAMESPACE
 
-WHERE = tuple(name for cloud in clouds.CLOUDS for name in cloud.account_flags)
+_ROUTE = ("proxy", "proxy_command")
+WHERE = (*(name for cloud in clouds.CLOUDS for name in cloud.account_flags), *_ROUTE)
 WHAT = (
     *("name", "n_workers"),
     *(name for cloud in clouds.CLOUDS for name in cloud.creation_flags),
@@ -106,7 +107,7 @@ def choose_cloud(asked: str | None, names: Iterable[str]) -> str:
 
 def _finds_clusters(name: str) -> bool:
     """Whether on some cloud the option says where to look, or with which credentials."""
-    return any(
+    return name in _ROUTE or any(
         target_of(known, name) in known.having("locates") + known.having("credentials")
         for known in (cloud.options_class for cloud in clouds.CLOUDS)
     )

@@ -384,6 +384,10 @@ class VMCluster(ScalingCluster):
             User-data for the VM from which the image is made.
         """
         parsed = cls.options_class.load(options)
+        if parsed.vm_network:
+            raise ConfigurationError(
+                "User-data is no place for vm_proxy or vm_ca_file.", "Use `dask-vm bake`."
+            )
         arch: Any = checked("architecture", parse.choice("x86_64", "aarch64"), architecture)
         return environment.baking_config(parsed, arch, parsed.extra_bootstrap)
 

@@ -19,6 +19,7 @@ from typing import Any, ClassVar, Self, TypeVar
 from distributed import Client, Security, SpecCluster
 from distributed.core import Status, rpc
 from distributed.deploy.cluster import Cluster
+from distributed.objects import SchedulerInfo
 from distributed.utils import NoOpAwaitable
 from tornado.ioloop import IOLoop
 
@@ -41,6 +42,7 @@ from dask_vmprovider.transport.tls import Keys
 logger = logging.getLogger(__name__)
 
 _DISCONNECT_SECONDS = 3
+_REJOIN_SECONDS = 20
 T = TypeVar("T")
 
 
@@ -229,9 +231,17 @@ class SessionCluster(SpecCluster):
 
     def _on_change(self) -> None:
         if self.status in (Status.running, Status.paused) and not (
-            self._connecting.locked() or self._connected_to == self._wanted_address()
+            self._connecting.locked()
+            or (self._connected_to == self._wanted_address() and not self._can_rejoin)
         ):
             self._soon(self._follow_quietly)
+
+    @property
+    def _can_rejoin(self) -> bool:
+        """Whether the line to the scheduler has dropped, and its VM answers again."""
+        watching = self._watch_worker_status_task
+        has_dropped = self._connected_to is not None and watching is not None and watching.done()
+        return has_dropped and self._session.control.status().hub_answers
 
     def _wanted_address(self) -> str | None:
         is_running = self._session.phase is Phase.RUNNING
@@ -251,6 +261,25 @@ class SessionCluster(SpecCluster):
                 if address:
                     await self._connect()
                     self._connected_to = address
+            elif self._can_rejoin:
+                with contextlib.suppress(OSError, TimeoutError):
+                    await asyncio.wait_for(self._rejoin(), _REJOIN_SECONDS)
+
+    async def _rejoin(self) -> None:
+        """Upstream subscribes once. The status must not change, or each Client would close."""
+        assert self.scheduler_comm
+        for idle in [comm for comm, is_idle in self.scheduler_comm.comms.items() if is_idle]:
+            idle.abort()
+        comm = await self.scheduler_comm.live_comm()
+        await comm.write({"op": "subscribe_worker_status"})
+        self.scheduler_info = SchedulerInfo(await comm.read())
+        self._watch_worker_status_comm = comm
+        watching = self._watch_worker_status(comm)  # type: ignore[no-untyped-call]
+        self._watch_worker_status_task = asyncio.ensure_future(watching)
+        logger.warning(
+            "The connection to the scheduler was cut, and is back. Dask has cancelled the futures "
+            "of each Client that lost it, so submit that work again. Replace one that has closed."
+        )
 
     async def _follow_quietly(self) -> None:
         try:
@@ -270,7 +299,7 @@ class SessionCluster(SpecCluster):
         scheduler = self.scheduler = self.scheduler_class(session, claim)
         scheduler.address = f"{protocol}://{scheduler.internal_ip}:{options.inner_scheduler_port}"
         host, port = hub.host, options.scheduler_port
-        if options.pipes_scheduler:
+        if options.pipes_scheduler or not hub.dialer.is_direct:
             host, port = "127.0.0.1", hub.tunnel("scheduler")
         scheduler.external_address = f"{protocol}://{host}:{port}"
         self.scheduler_comm = rpc(scheduler.external_address, connection_args=tls)

@@ -17,6 +17,7 @@ from urllib.parse import urljoin
 from dask_vmprovider.errors import (
     ConfigurationError,
     CredentialsError,
+    NetworkError,
     TransientError,
     VMProviderError,
 )
@@ -25,6 +26,7 @@ from dask_vmprovider.gcp.auth import LOG_IN, Login, gcloud_setting
 from dask_vmprovider.gcp.errors import from_operation, from_reply, from_status_reply
 from dask_vmprovider.gcp.outages import SOME_ZONES, is_partial, partial_listing
 from dask_vmprovider.retry import pauses, retrying
+from dask_vmprovider.transport.dialers import DialError
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -186,6 +188,11 @@ class Api:
     def failure(self, operation: Json) -> VMProviderError | None:
         return from_operation(operation, self.project)
 
+    def token(self, renew: bool = False) -> str:
+        """The access token in use, while it lasts."""
+        credentials = self._login.credentials
+        return str(credentials.token) if credentials.valid and not renew else self.fresh_token()[0]
+
     def fresh_token(self) -> tuple[str, float]:
         """An access token, and when it expires."""
         from google_auth_httplib2 import Request
@@ -286,6 +293,8 @@ class Api:
                 "Behind a proxy that inspects TLS, set HTTPLIB2_CA_CERTS to its CA bundle.",
             ) from error
         except broken as error:
+            if isinstance(error, DialError) and error.is_final:
+                raise NetworkError(error.cause, error.remedy) from error
             # httplib2 would send the next request down the same half-used connection.
             for each in vars(self._local).pop("connections", {}).values():
                 each.close()

@@ -1,11 +1,13 @@
 """HTTPS that moves on from an address that is silent, as IPv6 is on many networks.
 
-httplib2 gives up at the first address that times out. Import this late: httplib2 is slow to load.
+httplib2 gives up at the first address that times out, and ignores a proxy unless PySocks is
+installed. Import this late: httplib2 is slow to load.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import http.client
 import itertools
 import socket
@@ -13,8 +15,18 @@ from typing import Any
 
 import httplib2
 
+from dask_vmprovider.options import proxies
+from dask_vmprovider.transport.dialers import Dial, DirectOr
+from dask_vmprovider.transport.proxies import ProxyDialer
+
 ADDRESS_SECONDS = 2.0
 _QUICK_TRIES = 4
+
+
+@functools.cache
+def _dialer(proxy: proxies.Proxy) -> DirectOr:
+    """Kept, since it remembers which route works."""
+    return DirectOr(ProxyDialer(proxy))
 
 
 class _Connection(httplib2.HTTPSConnectionWithTimeout):  # type: ignore[misc,unused-ignore]
@@ -23,6 +35,10 @@ class _Connection(httplib2.HTTPSConnectionWithTimeout):  # type: ignore[misc,unu
     def connect(self) -> None:
         if self.proxy_info and self.proxy_info.isgood() and self.proxy_info.applies_to(self.host):
             super().connect()
+        elif (proxy := proxies.from_variables()) and not proxies.is_excepted(self.host, self.port):
+            quickly = 2 * ADDRESS_SECONDS
+            dial = Dial(self.host, self.port, self._context, self.timeout, direct_timeout=quickly)
+            self.sock = _dialer(proxy).connect(dial)
         else:
             self._create_connection = self._open
             http.client.HTTPSConnection.connect(self)

@@ -22,8 +22,6 @@ from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
 from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, WORKER, Offering, Shape
 from dask_vmprovider.placement.gpus import gpu_matches
 
-IAP_RANGE = "35.235.240.0/20"
-
 
 def diagnose(open_project: Callable[[], Project]) -> list[Finding]:
     findings: list[Finding] = []
@@ -149,7 +147,7 @@ def ssh_command(project: Project, vm: VM) -> list[str]:
     ours = min((tag for tag in tags if tag.startswith(NAME_PREFIX)), key=len, default=None)
     if ours and not project.rules.admit_ssh(tags):
         network = names.last(project.subnet(names.region_of(vm.zone)).network)
-        source = "YOUR_ADDRESS/32" if vm.public_address else IAP_RANGE
+        source = "YOUR_ADDRESS/32" if vm.public_address else names.IAP_RANGE
         raise ConfigurationError(
             f"The cluster's firewall rules close SSH to {vm.name}.",
             "Start clusters with extra_ports=[22], or open it now:\n"

@@ -6,8 +6,8 @@ import contextlib
 import re
 import time
 import uuid
-from collections.abc import Set
-from dataclasses import dataclass
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dask_vmprovider.errors import NetworkError, PermissionDeniedError, TransientError
@@ -25,7 +25,9 @@ FRESH_SECONDS = 3.0
 """Rules that were seen this recently are not listed again."""
 _COMPARED = ("priority", "allowed", "denied", "sourceRanges", "sourceTags", "targetTags")
 _FIELDS = ",".join(("name", "description", "network", "disabled", "creationTimestamp", *_COMPARED))
-_NAME = re.compile(rf"({NAME_PREFIX}(?:shared-\w+|([-\w]+)))-(?:closed|members|clients|extra)")
+_NAME = re.compile(
+    rf"({NAME_PREFIX}(?:shared-\w+|([-\w]+)))-(?:closed|members|(?:clients|extra)[0-9a-f]*)"
+)
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,28 @@ class Rules:
                 return tag
         raise TransientError(f"The firewall rules {tag}-* could not be made. {problem}")
 
+    def admit(self, firewall: Firewall, computer: str, ranges: Sequence[str]) -> None:
+        """A computer's rules are copies of those for clients, with its name at the end."""
+        tag = firewall.name("")
+        for _ in range(3):
+            existing = {rule["name"]: rule for rule in self._list(f"{tag}-.*")}
+            if f"{tag}-members" not in existing:
+                return
+            network = names.path_of(existing[f"{tag}-members"]["network"])
+            missing = []
+            for body in self._bodies(replace(firewall, sources=tuple(ranges)), tag, network):
+                name = body["name"] + computer
+                is_for_clients = "allowed" in body and "sourceRanges" in body
+                if is_for_clients and {*existing.get(name, {}).get("sourceRanges", ())} != {
+                    *ranges
+                }:
+                    if name in existing:
+                        self.delete(name)
+                    missing.append({**body, "name": name})
+            if not (problem := self._insert(missing)):
+                return
+        raise TransientError(f"The firewall rules {tag}-* could not be changed. {problem}")
+
     def restore(self, firewall: Firewall, network: str) -> None:
         """Once a VM has the tag: a reap may have taken shared rules while no VM had it."""
         if not firewall.cluster_id and time.monotonic() - self._last_seen > FRESH_SECONDS:
@@ -140,7 +164,11 @@ class Rules:
                 "allowed": [{"IPProtocol": "tcp", "ports": [*map(str, self._extra_ports)]}],
                 "sourceRanges": own["clients"]["sourceRanges"],
             }
-        return [{**common, **fields, "name": f"{tag}-{role}"} for role, fields in own.items()]
+        return [
+            {**common, **fields, "name": f"{tag}-{role}"}
+            for role, fields in own.items()
+            if fields.get("sourceRanges") != []  # which Compute Engine would take for everyone
+        ]
 
     def _insert(self, bodies: list[Json]) -> str:
         """Returns why the rules must be looked at again, or "" if all were made."""

@@ -10,6 +10,7 @@ from dask_vmprovider.model import Shape
 
 _NODES = "tpu:projects.locations."
 ACT_AS = "iam.serviceAccounts.actAs"
+USE_TUNNEL = "iap.tunnelInstances.accessViaIAP"
 CALLS: dict[str, dict[str, tuple[str, ...]]] = {
     "every cluster": {
         "acceleratorTypes.list": ("compute.acceleratorTypes.list",),
@@ -71,6 +72,12 @@ CALLS: dict[str, dict[str, tuple[str, ...]]] = {
     "reservation": {"reservations.get": ("compute.reservations.get",)},
     "flex_start": {"instances.insert": ("compute.instances.create",)},
     "capacity advice": {"advice.capacity": ("compute.advice.capacity",)},
+    "bake": {
+        "images.delete": ("compute.images.delete", "compute.globalOperations.get"),
+        "images.insert": ("compute.images.create", "compute.disks.useReadOnly"),
+        "images.list": ("compute.images.list",),
+        "images.setLabels": ("compute.images.setLabels",),
+    },
     "near": {"storage:buckets.getStorageLayout": ("storage.objects.list",)},
     "TPU slices": {
         _NODES + "acceleratorTypes.get": ("tpu.acceleratortypes.get",),
@@ -122,6 +129,16 @@ def missing(project: Project, shape: Shape, *, firewall: bool) -> list[str]:
     if ACT_AS in needed - held and _may_act_as(project):
         held.add(ACT_AS)
     return sorted(needed - held)
+
+
+def missing_to_bake(project: Project) -> list[str]:
+    """Nothing, where the project cannot be asked."""
+    needed, method = needed_for("bake"), "cloudresourcemanager:projects.testIamPermissions"
+    try:
+        reply = project.api.call(method, resource=project.id, body={"permissions": sorted(needed)})
+    except APIDisabledError:
+        return []
+    return sorted(needed - {*reply.get("permissions", ())})
 
 
 def _may_act_as(project: Project) -> bool:

@@ -12,6 +12,8 @@ from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.model import Offering, Shape
 
 DEFAULT_DISK_GB = 50
+SCRIPT_LABEL = "dask-vm-startup-script"
+"""On an image that was baked from one with no cloud-init."""
 _SMALLEST_DISK_GB = 10
 # Their VMs would boot, be unable to run the agent, and sit there.
 _UNFIT = {"windows-cloud": "systemd", "cos-cloud": "apt"}
@@ -27,10 +29,7 @@ class BootDisk:
     image: str
     """One build and not a family, so that all of a cluster's VMs are alike."""
     gigabytes: int
-
-    @property
-    def has_cloud_init(self) -> bool:
-        return names.part(self.image, "projects") != "debian-cloud"
+    has_cloud_init: bool
 
 
 class Images:
@@ -66,7 +65,9 @@ class Images:
                 f"but filesystem_size is {shape.disk_size}.",
                 "Raise it, or drop it.",
             )
-        return BootDisk(path, shape.disk_size or max(least, DEFAULT_DISK_GB))
+        is_debian = names.part(path, "projects") == "debian-cloud"
+        has_cloud_init = not is_debian and SCRIPT_LABEL not in image.get("labels", {})
+        return BootDisk(path, shape.disk_size or max(least, DEFAULT_DISK_GB), has_cloud_init)
 
     def _find(self, candidates: tuple[str, ...]) -> Json:
         for path in candidates:

@@ -1,4 +1,4 @@
-"""What clusters leave that is no VM: disks and firewall rules."""
+"""What clusters leave that is no VM: disks, firewall rules and unfinished images."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dask_vmprovider.errors import ConfigurationError, TransientError
 from dask_vmprovider.gcp import names
 from dask_vmprovider.gcp.api import creation_time
+from dask_vmprovider.gcp.baking import IMAGE
 from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.firewall import Rule
 from dask_vmprovider.gcp.lookups import Project
@@ -21,6 +22,7 @@ from dask_vmprovider.model import CLUSTER_LABEL, VM, Resource, VMState
 
 DISK = "disk"
 RULE = "firewall rule"
+_COMMANDS = {DISK: "disks", RULE: "firewall-rules", IMAGE: "images"}
 
 
 def disks(project: Project, cluster_id: str | None) -> list[Resource]:
@@ -57,6 +59,8 @@ def remove(project: Project, resource: Resource) -> None:
         where = {"zone": resource.zone, "disk": resource.id}
         with contextlib.suppress(NotFoundError):
             api.complete(api.call("disks.delete", requestId=str(uuid.uuid4()), **where))
+    elif resource.kind == IMAGE:
+        project.baked.delete(resource.id)
     elif resource.kind == RULE and (rule := Rule.named(resource.id)):
         # Compute Engine would allow it, and leave those VMs cut off or wide open.
         if rule.tag in _tags_in_use(project, rule.cluster_id):
@@ -71,7 +75,7 @@ def removal_command(project: Project, things: Sequence[VM | Resource]) -> str:
     commands = []
     for thing in sorted(things, key=lambda thing: not isinstance(thing, VM)):
         if isinstance(thing, Resource):
-            groups["disks" if thing.kind == DISK else "firewall-rules", thing.zone].append(thing.id)
+            groups[_COMMANDS[thing.kind], thing.zone].append(thing.id)
         elif tpu_catalog.is_slice(thing.machine_type):
             is_request = f"/{REQUESTS}/" in thing.id
             verb = ["queued-resources", "delete", "--force"] if is_request else ["tpu-vm", "delete"]
@@ -81,7 +85,8 @@ def removal_command(project: Project, things: Sequence[VM | Resource]) -> str:
         else:
             groups["instances", thing.zone].append(thing.name)
     for (kind, zone), members in groups.items():
-        where = ["--zone", zone, "--project", project.id] if zone else ["--project", project.host]
+        where = ["--zone", zone] if zone else []
+        where += ["--project", project.host if kind == _COMMANDS[RULE] else project.id]
         commands.append([kind, "delete", *members, *where])
     return "\n".join(shlex.join(["gcloud", "compute", *command]) for command in commands)
 

@@ -9,6 +9,7 @@ from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.gcp import disks, families, gpus, names, overrides
 from dask_vmprovider.gcp.api import Api, schemas
 from dask_vmprovider.gcp.auth import Login
+from dask_vmprovider.gcp.baking import BakedImages
 from dask_vmprovider.gcp.capacity import Reservation, find_reservation
 from dask_vmprovider.gcp.catalog import Catalog, places
 from dask_vmprovider.gcp.compute import Deletions, Inventory
@@ -38,6 +39,7 @@ class Project:
         self.catalog = Catalog(self.api, self.places)
         self.images = Images(self.api)
         self.prices = Prices(self.api)
+        self.baked = BakedImages(self.api, self.prices)
         self.quotas = ProjectQuotas(self.api, self.places)
         self.rules = Rules(self.api, self.host, options.extra_ports)
         self.outages = Outages(self.places)

@@ -8,6 +8,8 @@ NAME = r"[a-z](?:[-a-z0-9]{0,61}[a-z0-9])?"
 PROJECT = r"(?:[-a-z0-9.]+:)?[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 REGION = r"[a-z]+-[a-z]+\d+"
 ZONE = REGION + r"-[a-z][a-z0-9]*"
+IAP_RANGE = "35.235.240.0/20"
+IAP_RESUME_SECONDS = 300.0
 
 
 def path_of(link: str) -> str:

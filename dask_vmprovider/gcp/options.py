@@ -16,6 +16,7 @@ from dask_vmprovider.model import SCHEDULER, WORKER, Shape
 from dask_vmprovider.options import parse, values
 from dask_vmprovider.options.cloud import CloudOptions
 from dask_vmprovider.options.declare import Alias, option
+from dask_vmprovider.options.proxies import Route
 
 _VM_EXTRAS = ("disk_type", "source_image", "startup_script", "instance_overrides")
 _WAYS_TO_BUY = ("reservation", "flex_start")
@@ -71,6 +72,12 @@ class GCPOptions(CloudOptions):
     )
     network_tags: tuple[str, ...] = option(
         (), parsers.tags, "More network tags for the VMs, for your own firewall rules and routes."
+    )
+    tunnel: str | None = option(
+        None,
+        parse.choice("iap"),
+        """With "iap", reach the cluster through Identity-Aware Proxy, so that it needs no public
+        address, and the firewall admits only Google's tunnel.""",
     )
     machine_type: tuple[str, ...] = option(
         "e2-standard-4",
@@ -260,6 +267,11 @@ class GCPOptions(CloudOptions):
                 f"The subnetwork is in {region}, but {outside[0]} is not.",
                 "Drop zone, or choose a subnetwork in its region.",
             )
+        if self.tunnel and self.public_ingress:
+            raise ConfigurationError(
+                "tunnel closes the cluster to the internet, and public_ingress=True opens it.",
+                "Drop one of them.",
+            )
         self.refuse_beside_regions("reservation", "placement_policy")
         check_options(self)
         for group in (SCHEDULER, WORKER):
@@ -315,6 +327,24 @@ class GCPOptions(CloudOptions):
 
     def has_default_machine(self, role: str) -> bool:
         return super().has_default_machine(role) and "reservation" not in self.extras(role)
+
+    @property
+    def route(self) -> Route:
+        return replace(super().route, uses_cloud_tunnel=bool(self.tunnel))
+
+    @property
+    def _has_no_public_way_in(self) -> bool:
+        return bool(self.tunnel) or super()._has_no_public_way_in
+
+    @property
+    def pipes_scheduler(self) -> bool:
+        return bool(self.tunnel) or super().pipes_scheduler
+
+    @property
+    def ingress_ranges(self) -> tuple[str, ...]:
+        if self.tunnel:
+            return (names.IAP_RANGE, *self.allow_ingress_from)
+        return super().ingress_ranges
 
     @property
     def needs_worker_vm(self) -> bool:

@@ -28,6 +28,7 @@ _DISKS = {
     "Balanced PD Capacity": "pd-balanced",
     "SSD backed PD Capacity": "pd-ssd",
     "Hyperdisk Balanced Capacity": "hyperdisk-balanced",
+    "Storage Image": "image",
 }
 # The oldest families go by other names.
 _OLD_NAMES = {
@@ -77,10 +78,14 @@ class Prices:
         rates = self._rates(zone)
         return _sum((rates.get(item), n / HOURS_A_MONTH) for item, n in parts.items() if n)
 
+    def images(self, region: str) -> float | None:
+        """In USD a GiB-month."""
+        return self._rates(region).get("image")
+
     def _rates(self, zone: str) -> _Rates:
         if not self._regions and time.monotonic() - self._asked > RETRY_SECONDS:
             try:
-                key = ["gce prices", 3, self._api.endpoint("cloudbilling")]
+                key = ["gce prices", 4, self._api.endpoint("cloudbilling")]
                 self._regions = cached(key, self._fetch)
             except VMProviderError as error:
                 logger.info("Prices are unknown. %s", error)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import socket
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from dask_vmprovider.abilities import Allowance, Bucket, Finding, Quota
+from dask_vmprovider.abilities import Allowance, Bucket, Finding, Image, Quota
 from dask_vmprovider.errors import ConfigurationError, PermissionDeniedError, VMProviderError
 from dask_vmprovider.firewall import Firewall
 from dask_vmprovider.gcp import (
@@ -45,11 +48,16 @@ from dask_vmprovider.model import (
 )
 from dask_vmprovider.provider import Launched, Site, TaskCredentials
 
+if TYPE_CHECKING:
+    from dask_vmprovider.gcp.iap import IdentityAwareProxy
+
 logger = logging.getLogger(__name__)
 CONSOLE_BYTES = 64 * 1024
 
 
 class GCPProvider:
+    tunnel_resume_seconds = names.IAP_RESUME_SECONDS
+
     def __init__(self, options: GCPOptions) -> None:
         self.options = options
         self._opened: Project | None = None
@@ -83,6 +91,8 @@ class GCPProvider:
                 "With manage_firewall=False a rule of your own must admit this computer to the "
                 f"port, and the VMs to each other: see {listing}, and network_tags."
             )
+        if self.options.tunnel:
+            firewall_hint += f" IAP connects from {names.IAP_RANGE}."
         return Site(
             description=f"Compute Engine project {project.id} ({', '.join(project.places)})",
             location=location,
@@ -116,6 +126,21 @@ class GCPProvider:
             if is_slice(offering.machine_type):
                 project.slices.expect(cluster.id, offering.zone)
         project.slices.trust(cluster.id)
+
+    def admit(self, cluster: ClusterIdentity, computer: str, ranges: Sequence[str]) -> None:
+        self._project.rules.admit(Firewall.of(self.options, cluster), computer, ranges)
+
+    def open_tunnel(self, vm: VM, port: int, timeout: float) -> socket.socket:
+        return self._iap.open(vm.zone, vm.name, port, timeout)
+
+    def check_tunnel(self, port: int) -> str:
+        return self._iap.check(self._project.catalog.zones[0], port)
+
+    @functools.cached_property
+    def _iap(self) -> IdentityAwareProxy:
+        from dask_vmprovider.gcp.iap import IdentityAwareProxy
+
+        return IdentityAwareProxy(lambda: self._project.api, self.options.route.proxy)
 
     def launch(self, request: LaunchRequest) -> Launched:
         project, offering = self._project, request.offering
@@ -175,7 +200,10 @@ class GCPProvider:
 
     def leftovers(self, cluster_id: str | None) -> list[Resource]:
         found = leftovers.disks(self._project, cluster_id)
-        return found if self._is_on_vm else found + leftovers.rules(self._project, cluster_id)
+        if self._is_on_vm:
+            return found
+        found += self._project.baked.leftovers(cluster_id)
+        return found + leftovers.rules(self._project, cluster_id)
 
     def remove(self, resource: Resource) -> None:
         leftovers.remove(self._project, resource)
@@ -288,6 +316,26 @@ class GCPProvider:
                 "Give it roles/compute.instanceAdmin.v1 in the project (and roles/tpu.admin for "
                 "TPU slices), and roles/iam.serviceAccountUser on itself.",
             )
+
+    def check_image_name(self, name: str) -> None:
+        if lacking := iam.missing_to_bake(self._project):
+            raise PermissionDeniedError(
+                f"The credentials lack {', '.join(lacking)}.",
+                "Ask for roles/compute.instanceAdmin.v1, which has them.",
+            )
+        self._project.baked.check_name(name)
+
+    def create_image(self, cluster: ClusterIdentity, vm: VM, name: str) -> None:
+        self._project.baked.create(cluster, vm, name)
+
+    def finish_image(self, cluster: ClusterIdentity) -> Image | None:
+        return self._project.baked.finish(cluster.id)
+
+    def images(self) -> list[Image]:
+        return self._project.baked.all()
+
+    def delete_image(self, image: Image) -> None:
+        self._project.baked.delete(image.name)
 
     def diagnose(self) -> list[Finding]:
         return diagnostics.diagnose(lambda: self._project)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from dask_vmprovider import store
@@ -15,7 +15,8 @@ from dask_vmprovider.model import VM, Resource
 from dask_vmprovider.options import parse
 from dask_vmprovider.options.declare import checked
 from dask_vmprovider.provider import Provider
-from dask_vmprovider.session import groups, planning, reaper
+from dask_vmprovider.session import groups, planning, reaper, routes
+from dask_vmprovider.transport import own_address
 
 
 def diagnose(account: Account) -> list[Finding]:
@@ -24,9 +25,28 @@ def diagnose(account: Account) -> list[Finding]:
         return [Finding("cloud", True, "A local cluster needs no account."), _records()]
     try:
         findings = account.deadline().call(provider.diagnose)
-        return [*(_unless_it_fits(each, account, provider) for each in findings), _records()]
+        findings = [_unless_it_fits(each, account, provider) for each in findings]
+        return [*findings, *_route(account, provider), _records()]
     except TransientError as error:
         return [Finding("cloud", False, error.cause, error.remedy), _records()]
+
+
+def _route(account: Account, provider: Provider) -> Iterator[Finding]:
+    options = account.options
+    if not (options.is_indirect or options.is_behind_proxy or options.follows_address):
+        return
+    try:
+        options = options.for_start()
+        doubt = account.deadline().call(routes.check, options, provider)
+        detail = f"Nothing in the way to port {options.hub_port} shows without a VM."
+        if options.follows_address:
+            ranges = own_address.public_ranges(routes.dialer(options, provider))
+            detail += f' "me" is {", ".join(ranges)}.'
+    except VMProviderError as error:
+        yield Finding("route", False, error.cause, error.remedy)
+    else:
+        fix = "`dask-vm doctor --live` settles it with a real VM." if doubt else ""
+        yield Finding("route", not doubt, doubt or detail, fix)
 
 
 def _unless_it_fits(finding: Finding, account: Account, provider: Provider) -> Finding:

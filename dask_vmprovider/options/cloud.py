@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
+from dask_vmprovider.agent.protocol import VMNetwork
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, WORKER, Shape, SpotPolicy
-from dask_vmprovider.options import own_address, parse, values
+from dask_vmprovider.options import authorities, parse, proxies, values
 from dask_vmprovider.options.cluster import SPOT_ALIAS, Options, spot_policy
 from dask_vmprovider.options.declare import Alias, option
 
 _ME = "me"
+_HTTPS, _USUAL_PORT = 443, 8786
+EVERYONE = ("0.0.0.0/0",)
+PRIVATE_RANGES = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
 _SAME_SCHEMES = {"s3a": "s3", "gcs": "gs"}
 
 
@@ -164,14 +169,48 @@ class CloudOptions(Options):
         (),
         parse.many(_source),
         """The only addresses or ranges that may reach the mutual-TLS ports. "me" is this computer's
-        public address, which the start asks checkip.amazonaws.com for.""",
+        public address, as checkip.amazonaws.com tells it, and follows it when it changes.""",
     )
     manage_firewall: bool = option(
         True, parse.boolean, "False makes no firewall rules: your own must admit the cluster."
     )
+    proxy: str | Literal[False] | None = option(
+        None,
+        proxies.url_or_false,
+        """An HTTP or SOCKS proxy through which this computer reaches the cluster, such as
+        "http://user:password@proxy:3128". By default that of `https_proxy` or `all_proxy`, where
+        there is no direct route. False uses none.""",
+        secret=True,
+        of_this_computer=True,
+    )
+    proxy_command: str | None = option(
+        None,
+        proxies.command,
+        """A command that carries each connection, as OpenSSH's ProxyCommand does. `%h` and `%p` are
+        the VM's address and port, and `%n`, `%i` and `%z` its name, id and zone.""",
+        secret=True,
+        of_this_computer=True,
+    )
+    vm_proxy: str | None = option(
+        None,
+        proxies.http_url,
+        "An HTTP proxy through which the VMs install, and tasks reach the outside.",
+        secret=True,
+    )
+    vm_no_proxy: tuple[str, ...] = option(
+        (), parse.many(parse.text), "Hosts and domains that the VMs reach without `vm_proxy`."
+    )
+    vm_ca_file: str | None = option(
+        None, parse.text, "A file of certificate authorities for the VMs to trust as well."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.proxy and self.proxy_command:
+            raise ConfigurationError(
+                "proxy and proxy_command are two ways to the cluster.",
+                "Give only one. proxy=False sets aside one from your configuration.",
+            )
         if self.use_private_ip is False and self._has_no_public_way_in:
             raise ConfigurationError(
                 "use_private_ip=False needs a public address that accepts connections.",
@@ -210,9 +249,64 @@ class CloudOptions(Options):
 
     def for_start(self) -> Self:
         options = super().for_start()
-        # Once, so that the record has it, and every later VM gets the same firewall.
-        ranges = [own_address.public_range() if r == _ME else r for r in self.allow_ingress_from]
-        return options._with(allow_ingress_from=tuple(ranges))
+        if self.proxy_command and (self.follows_address or self.route.uses_cloud_tunnel):
+            other = 'allow_ingress_from="me"' if self.follows_address else "tunnel"
+            raise ConfigurationError(
+                f"{other} cannot go with proxy_command, whose connections come from elsewhere.",
+                "Drop one of them.",
+            )
+        if self.vm_no_proxy and not self.vm_proxy:
+            raise ConfigurationError("vm_no_proxy has no effect without vm_proxy.", "Drop it.")
+        if self.vm_ca_file:
+            authorities.read(self.vm_ca_file)
+        if not (self.is_behind_proxy and self.makes_firewall) or self.is_stated("hub_port"):
+            return options
+        # With a proxy from the variables, the direct route to the scheduler may be in use.
+        has_own_port = self.is_stated("scheduler_port") or self.scheduler_port != _USUAL_PORT
+        is_one_port = self.proxy and not has_own_port
+        return options._with(
+            hub_port=_HTTPS, scheduler_port=_HTTPS if is_one_port else self.scheduler_port
+        )
+
+    @property
+    def route(self) -> proxies.Route:
+        proxy = proxies.Proxy.at(self.proxy) if self.proxy else self.proxy
+        return proxies.Route(proxy or (None if proxy is None else False), self.proxy_command)
+
+    @property
+    def is_behind_proxy(self) -> bool:
+        route = self.route
+        if route.command or route.uses_cloud_tunnel or route.proxy is not None:
+            return bool(route.proxy) and not route.uses_cloud_tunnel
+        private = [ipaddress.ip_network(each) for each in PRIVATE_RANGES]
+        is_excepted = self.connects_privately and any(
+            each.overlaps(ours) for each in proxies.excepted_ranges() for ours in private
+        )
+        return proxies.from_variables() is not None and not is_excepted
+
+    @property
+    def makes_firewall(self) -> bool:
+        return self.manage_firewall
+
+    @property
+    def follows_address(self) -> bool:
+        return _ME in self.allow_ingress_from
+
+    @property
+    def ingress_ranges(self) -> tuple[str, ...]:
+        """Who may reach the cluster's ports, "me" aside."""
+        if self.allow_ingress_from:
+            return tuple(each for each in self.allow_ingress_from if each != _ME)
+        return EVERYONE if self.accepts_outside else PRIVATE_RANGES
+
+    @property
+    def vm_network(self) -> VMNetwork:
+        network: VMNetwork = {}
+        if self.vm_proxy:
+            network["proxy"], network["no_proxy"] = self.vm_proxy, list(self.vm_no_proxy)
+        if self.vm_ca_file:
+            network["authorities"] = authorities.read(self.vm_ca_file)
+        return network
 
     def overridden(self, chosen: Mapping[str, Any]) -> Self:
         if chosen.get("use_private_ip", self.connects_privately) != self.connects_privately:

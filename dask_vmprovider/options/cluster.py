@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from dask_vmprovider import clouds
+from dask_vmprovider.agent.protocol import VMNetwork
 from dask_vmprovider.errors import ConfigurationError, VMProviderWarning
 from dask_vmprovider.model import SCHEDULER, WORKER, Group, Shape
 from dask_vmprovider.options import coiled, parse, values
 from dask_vmprovider.options.dask_settings import DaskSettings
 from dask_vmprovider.options.declare import Alias, option
 from dask_vmprovider.options.environment import EnvironmentOptions
+from dask_vmprovider.options.proxies import Route
 
 spot_policy = parse.choice("on-demand", "spot", "spot_with_fallback")
 SPOT_ALIAS = Alias("spot_policy", lambda value: "spot" if parse.boolean(value) else "on-demand")
@@ -56,6 +58,8 @@ class Options(EnvironmentOptions):
     )
     adapt_range: tuple[int, int] | None = None
     """The minimum and the maximum, if ``n_workers`` was given as a range."""
+    is_baking: bool = False
+    """Whether the scheduler's disk is to become an image."""
     name: str | None = option(None, parse.text, "The cluster's name. By default `dask-ID`.")
     wait_for_workers: bool | int | float = option(
         True,
@@ -133,7 +137,11 @@ class Options(EnvironmentOptions):
         parse.port,
         "The scheduler's port. If it equals `hub_port`, only that one port is opened.",
     )
-    hub_port: int = option(8788, parse.port, "The port of the hub, which serves the bundle.")
+    hub_port: int = option(
+        8788,
+        parse.port,
+        "The port of the hub, which serves the bundle. Behind a proxy the default is 443.",
+    )
 
     multizone: bool = option(
         False, parse.boolean, "Spread the workers over the zones. Traffic between them is billed."
@@ -349,7 +357,7 @@ class Options(EnvironmentOptions):
     def owns_extras(self) -> bool:
         """Whether ``prepare`` makes things of the cluster's own, such as rules or a role."""
         asked = any(getattr(self, name) for name in self.having("makes_resources"))
-        return not self.security or self.detached or asked
+        return not self.security or self.detached or self.follows_address or asked
 
     @property
     def is_capped(self) -> bool:
@@ -372,6 +380,30 @@ class Options(EnvironmentOptions):
     def pipes_scheduler(self) -> bool:
         """Whether the client reaches the scheduler through the hub."""
         return not self.security or self.scheduler_port == self.hub_port
+
+    @property
+    def route(self) -> Route:
+        return Route()
+
+    @property
+    def is_indirect(self) -> bool:
+        """Whether the user has named a way to the VMs."""
+        return bool(self.route.proxy or self.route.command or self.route.uses_cloud_tunnel)
+
+    @property
+    def is_behind_proxy(self) -> bool:
+        """Whether a proxy may be asked for the scheduler's address."""
+        return False
+
+    @property
+    def follows_address(self) -> bool:
+        """Whether the firewall admits this computer, wherever it goes."""
+        return False
+
+    @property
+    def vm_network(self) -> VMNetwork:
+        """How the VMs reach the outside. This reads a file."""
+        return {}
 
     @property
     def inner_scheduler_port(self) -> int:

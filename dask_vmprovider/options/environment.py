@@ -118,7 +118,7 @@ class EnvironmentOptions(Declared):
         extras = [name for name in (EXTRA_PIP, EXTRA_CONDA) if self.extra_packages(name)]
         if not self.bootstrap:
             wanted = syncing + lists + ([] if self.docker_image else extras)
-            _refuse(wanted, "bootstrap=False", "Bake the packages in with get_cloud_init()")
+            _refuse(wanted, "bootstrap=False", "Bake the packages in with `dask-vm bake`")
         if self.docker_image:
             _refuse(syncing + lists, "docker_image", f"Add to an image with {EXTRA_PIP}")
         if lists:

@@ -16,6 +16,7 @@ from dask_vmprovider.errors import (
     ClusterNotFoundError,
     RecordError,
     UnreachableError,
+    WaitTimeoutError,
 )
 from dask_vmprovider.model import PAUSED_LABEL, VMState, newest_scheduler
 from dask_vmprovider.options.cluster import Options
@@ -33,6 +34,7 @@ from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.phase import Phase
 from dask_vmprovider.session.recorded_options import options_of, where_to_look
+from dask_vmprovider.transport.hub_client import translated
 
 _ATTACH_SECONDS = 30
 _LONGEST_START = 600
@@ -88,8 +90,7 @@ def attach(session: Session) -> None:
         if connect.is_paused:
             control.wait_for(has_caught_up, _ATTACH_SECONDS)
         else:
-            what = f"the hub at {connect.address}:{session.options.hub_port}"
-            control.expect(has_caught_up, _ATTACH_SECONDS, what)
+            _await_hub(session, has_caught_up)
         if session.role is Role.ATTACHED:
             forwarding.take_over(session)
     except BaseException:
@@ -98,6 +99,27 @@ def attach(session: Session) -> None:
     session.follow_pausing()
     if session.role is Role.ATTACHED:
         checkpoints.start(session)
+
+
+def _await_hub(session: Session, has_caught_up: Callable[[Snapshot], bool]) -> None:
+    hub = session.control.hub()
+    assert hub
+
+    def is_over(now: Snapshot) -> bool:
+        if hub.failure and hub.failure.is_final:
+            with translated(hub):
+                raise hub.failure
+        return has_caught_up(now)
+
+    try:
+        session.control.expect(is_over, _ATTACH_SECONDS, f"the hub at {hub.host}:{hub.port}")
+    except WaitTimeoutError as error:
+        if failure := hub.failure:
+            error.cause += f" {failure.cause}"
+            error.remedy = failure.remedy or error.remedy
+        elif hub.dialer.is_direct and not session.options.runs_here:
+            error.remedy += " A proxy or proxy_command is not recorded, so give it again."
+        raise
 
 
 def _find_hub(session: Session) -> events.Connect:
@@ -111,6 +133,7 @@ def _find_hub(session: Session) -> events.Connect:
     if scheduler is None or not (scheduler.alive or is_paused):
         ending = endings.find_out(session.record, session.provider, vms)
         raise endings.error(session.record, ending, has_vms=True)
+    session.scheduler_vm = scheduler
     address = address_of(scheduler, session.options) if scheduler.alive else None
     if not (address or is_paused):
         raise UnreachableError(f"{scheduler} has no address yet.", "Try again in a moment.")

@@ -25,13 +25,16 @@ from dask_vmprovider.controller.loop import ControlLoop
 from dask_vmprovider.controller.snapshot import Snapshot
 from dask_vmprovider.environment.versions import refuse_other_dask
 from dask_vmprovider.errors import ConfigurationError, QuotaError, RecordError, VMProviderError
-from dask_vmprovider.model import Offering
+from dask_vmprovider.model import VM, Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
+from dask_vmprovider.session import routes
+from dask_vmprovider.session.admission import OwnAddress
 from dask_vmprovider.session.history import History
 from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.local_code import LocalCode
 from dask_vmprovider.session.phase import TRANSITIONS, Phase
+from dask_vmprovider.transport.dialers import Dialer
 from dask_vmprovider.transport.hub_client import HubClient, translated
 
 logger = logging.getLogger(__name__)
@@ -53,7 +56,10 @@ class Session:
         self.provider = provider
         self.record = record
         self.role = role
-        self.control = control or _control_loop(options, provider, record, role)
+        self.scheduler_vm: VM | None = None
+        """Set before the hub is first dialled, for the routes that want more than an address."""
+        self.own_address = OwnAddress(self)
+        self.control = control or self._control_loop()
         self.listener = listener
         self.on_end: Callable[[VMProviderError], None] = self.control.stop
         """Called from a background thread when the cluster turns out to have ended."""
@@ -229,6 +235,8 @@ class Session:
     def follow(self) -> None:
         """Catch up with what the controller has seen, which another process may have done."""
         self.listener.update(self.snapshot)
+        if self.options.follows_address and self.role is not Role.SCHEDULER:
+            self.own_address.follow()
         if not self.phase.is_up:
             return
         if ended := self.control.status().ended:
@@ -245,22 +253,23 @@ class Session:
             if status.paused or status.scheduler_joined or self.phase is Phase.STARTING:
                 self.move(Phase.PAUSED if status.paused else Phase.RUNNING)
 
+    def _control_loop(self) -> ControlLoop:
+        options, record = self.options, self.record
+        keys, cluster = record.boot_keys, record.cluster
+        assert keys
 
-def _control_loop(
-    options: Options, provider: Provider, record: store.Record, role: Role
-) -> ControlLoop:
-    keys, cluster = record.boot_keys, record.cluster
-    assert keys
+        def new_token() -> str:
+            return str(uuid.uuid4())
 
-    def new_token() -> str:
-        return str(uuid.uuid4())
+        def connect(address: str) -> HubClient:
+            is_inside = self.role is Role.SCHEDULER
+            dialer = Dialer() if is_inside else routes.dialer(self.options, self.provider, address)
+            return HubClient(address, options.hub_port, keys, dialer, self.scheduler_vm)
 
-    now = SYSTEM_CLOCK.now()
-    controller = Controller(cluster, options, role, new_token, now, record.format, record.expires)
-    boot = Boot(keys, options.hub_port, options.inner_scheduler_port, options.boot_timeout)
-    return ControlLoop(
-        controller,
-        Caller(cluster, provider, boot),
-        lambda address: HubClient(address, options.hub_port, keys),
-        new_token,
-    )
+        now = SYSTEM_CLOCK.now()
+        controller = Controller(
+            cluster, options, self.role, new_token, now, record.format, record.expires
+        )
+        ports = options.hub_port, options.inner_scheduler_port
+        boot = Boot(keys, *ports, options.boot_timeout, options.is_baking)
+        return ControlLoop(controller, Caller(cluster, self.provider, boot), connect, new_token)

@@ -30,6 +30,7 @@ from dask_vmprovider.session import (
     notices,
     reaper,
     regions,
+    routes,
 )
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.forwarding import Forwarder
@@ -94,6 +95,7 @@ class _Attempts:
         session, deadline = self._session, self._deadline
         options, provider, control = session.options, session.provider, session.control
         site = deadline.call(provider.site)
+        doubt = in_thread(routes.check, options, provider)
         refuse_name_in_use(session, deadline)
         size = session.snapshot().groups[WORKER].target
         fit = deadline.call(groups.first_groups, provider, options, size)
@@ -114,7 +116,12 @@ class _Attempts:
             self._progress.enter_context(session.listener.waiting(session.snapshot))
             control.start(session.follow)
             self._has_begun = True
+        ranges = deadline.call(session.own_address.find) if options.follows_address else ()
         payload = _prepare(session, site, [o for spec in specs for o in spec.offerings], deadline)
+        if warning := deadline.call(doubt.result):
+            notices.warn(warning)
+        if ranges:
+            session.own_address.admit(ranges, deadline)
         control.caller.prepared |= {spec.group.name for spec in specs}
         control.send(
             events.Found(specs, session.record.expires, fit.size if fit.size < size else None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,6 +26,7 @@ from dask_vmprovider.model import SCHEDULER, VM, Stage
 from dask_vmprovider.provider import Site
 from dask_vmprovider.session import waits
 from dask_vmprovider.session.core import Session
+from dask_vmprovider.transport.dialers import Dial, Dialer, DialError
 from dask_vmprovider.transport.hub_client import HubClient
 
 _LISTENING = "dask-vm: listening for the client"
@@ -61,6 +61,7 @@ class Handshake:
         self, vm: VM, blobs: Mapping[str, Path], finish: Callable[[HubClient], None]
     ) -> HubClient:
         """Send the agent to the stub, then the files to the hub, and call ``finish``."""
+        self._session.scheduler_vm = vm
         hub = self._control.hub(address_of(vm, self._options))
         assert hub
         agent, reached = bundle.agent_zip(), False
@@ -69,7 +70,7 @@ class Handshake:
             try:
                 if not reached:
                     # Briefly, since a booting VM drops packets and the cloud may have news.
-                    socket.create_connection((hub.host, hub.port), _KNOCK_SECONDS).close()
+                    hub.knock(_KNOCK_SECONDS)
                     hub.upload(protocol.AGENT, agent, len(agent), timeout=10)
                     reached = True
                 hub.send_blobs(blobs)
@@ -83,6 +84,8 @@ class Handshake:
                         vm=self._claim.name,
                         stage=Stage.BOOTING,
                     ) from error
+                if isinstance(error, DialError) and error.is_final:
+                    raise self._unreachable(hub.host, hub.port, error, ()) from error
                 if not reached and (self._is_late or time.time() > look_at):
                     log = self._control.last_lines(self._claim)
                     is_listening = any(_LISTENING in line for line in log)
@@ -94,9 +97,10 @@ class Handshake:
                     was_listening = is_listening
                 if self._is_late:
                     raise self._late(
-                        f" Connecting to {hub.host}:{hub.port} gave: {error}."
+                        f" Connecting to {hub.host}:{hub.port} gave: {str(error).rstrip('.')}."
                     ) from error
-            self._pause(0.05 if reached else 0.2)
+            # Each try costs a proxy a line in its log, or a bastion a login.
+            self._pause(0.05 if reached else 1 if self._options.is_indirect else 0.2)
 
     def await_scheduler(self, hub: HubClient) -> dict[str, Any]:
         """What the scheduler says of itself, once it runs and can be reached."""
@@ -104,10 +108,10 @@ class Handshake:
             if self._is_late:
                 raise self._late()
             self._pause(0.05)
-        if not self._options.pipes_scheduler:
+        if hub.dialer.is_direct and not self._options.pipes_scheduler:
             port = self._options.scheduler_port
             try:
-                socket.create_connection((hub.host, port), 10).close()
+                Dialer().connect(Dial(hub.host, port, None, 10)).close()
             except OSError as error:
                 raise self._unreachable(hub.host, port, error, ()) from error
         return dict(self._claim.report["ready"])
@@ -158,12 +162,18 @@ class Handshake:
     def _unreachable(
         self, host: str, port: int, error: OSError, log: tuple[str, ...]
     ) -> UnreachableError:
-        return UnreachableError(
+        cause = (
             f"The VM has booted, but this computer cannot reach {host}:{port} ({error}). "
-            "A firewall is in the way.",
-            f"{self._site.firewall_hint} If your own network lets only HTTPS out, pass "
-            "scheduler_port=443, hub_port=443.",
-            vm=self._claim.name,
-            stage=self._claim.stage,
-            log=log,
+            "A firewall is in the way."
         )
+        remedy = (
+            f"{self._site.firewall_hint} If your own network lets only HTTPS out, pass "
+            "scheduler_port=443, hub_port=443. If it has a proxy, pass proxy."
+        )
+        if isinstance(error, DialError):
+            cause = f"The VM has booted, but its firewall is in the way. {error.cause}"
+            if error.remedy:
+                cause = f"This computer cannot reach the VM. {error.cause}"
+            remedy = error.remedy or self._site.firewall_hint
+        claim = self._claim
+        return UnreachableError(cause, remedy, vm=claim.name, stage=claim.stage, log=log)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import logging
+import secrets
 import socket
 import threading
 from collections.abc import Iterator, Mapping
@@ -13,11 +15,15 @@ from pathlib import Path
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.agent import protocol
-from dask_vmprovider.agent.relay import relay
+from dask_vmprovider.agent.relay import relay, relay_framed
 from dask_vmprovider.agent.wire import HubConnection, Refused, tls_context
 from dask_vmprovider.errors import OutOfDiskError, TransientError, UnreachableError, VMProviderError
+from dask_vmprovider.model import VM
+from dask_vmprovider.transport.dialers import Dial, Dialer, DialError
 from dask_vmprovider.transport.tls import Keys
 
+logger = logging.getLogger(__name__)
+_OPEN_SECONDS = 10
 _UPLOADS = 8
 """At once, since each small file costs a round trip."""
 
@@ -36,6 +42,11 @@ def translated(hub: HubClient) -> Iterator[None]:
         if refusal.status == HTTPStatus.SERVICE_UNAVAILABLE:
             raise TransientError(cause, "Try again in a moment, and see get_logs().") from refusal
         raise VMProviderError(cause, "get_logs() may say more.") from refusal
+    except DialError as error:
+        raise UnreachableError(
+            f"The scheduler's VM cannot be reached. {error.cause}",
+            error.remedy or "Check that the VM runs, and its firewall.",
+        ) from error
     except OSError as error:
         raise UnreachableError(
             f"The scheduler's VM at {hub.host}:{hub.port} does not answer: {error}.",
@@ -44,9 +55,20 @@ def translated(hub: HubClient) -> Iterator[None]:
 
 
 class HubClient(HubConnection):
-    def __init__(self, host: str, port: int, keys: Keys) -> None:
+    def __init__(
+        self, host: str, port: int, keys: Keys, dialer: Dialer, vm: VM | None = None
+    ) -> None:
         super().__init__(host, port, tls_context(keys.ca("client"), keys.identity("client")))
+        self.dialer = dialer
+        self.failure: DialError | None = None
+        """Why the latest connection could not be made, if the route has said."""
+        self._vm = vm
         self._tunnels: dict[str, socket.socket] = {}
+        self._cut_pipes: collections.deque[str] = collections.deque(maxlen=20)
+
+    def knock(self, seconds: float) -> None:
+        """Connect for the next call. A VM that drops packets gets only so long to answer."""
+        self._keep(self._over(self._open(_OPEN_SECONDS, seconds)))
 
     def send_blobs(self, blobs: Mapping[str, Path]) -> None:
         """Send the files that the hub does not have yet. The first error stops the rest."""
@@ -93,6 +115,36 @@ class HubClient(HubConnection):
                 threading.Thread(target=self._carry, args=(local, service), daemon=True).start()
 
     def _carry(self, local: socket.socket, service: str) -> None:
-        with contextlib.suppress(OSError), local, self.open_pipe(service) as pipe:
+        pipe_id = secrets.token_hex(8)
+        path = f"{protocol.PIPE}{pipe_id}/{','.join(self._cut_pipes.copy())}/{service}"
+        with contextlib.suppress(OSError), local, self._open(_OPEN_SECONDS) as pipe:
             local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            relay(local, pipe)
+            if not _request_pipe(pipe, path):
+                relay(local, pipe)
+            elif not relay_framed(local, pipe, self.dialer.patience):
+                self._cut_pipes.append(pipe_id)
+                logger.info("The connection to the %s at %s was cut.", service, self.host)
+
+    def _open(self, timeout: float, direct_timeout: float | None = None) -> socket.socket:
+        dial = Dial(self.host, self.port, self._context, timeout, self._vm, direct_timeout)
+        try:
+            opened = self.dialer.connect(dial)
+        except DialError as error:
+            self.failure = error
+            raise
+        self.failure = None
+        return opened
+
+
+def _request_pipe(pipe: socket.socket, path: str) -> bool:
+    """Whether the hub frames what it sends."""
+    pipe.sendall(f"CONNECT {path} HTTP/1.1\r\n\r\n".encode())
+    head = b""
+    while not head.endswith(b"\r\n\r\n"):
+        byte = pipe.recv(1)  # no more, since the service may speak first
+        if not byte:
+            raise ConnectionResetError("the hub closed the pipe")
+        head += byte
+    if (status := int(head.split()[1])) != HTTPStatus.OK:
+        raise Refused(status, "there is no such pipe")
+    return protocol.FRAMED in head

@@ -104,5 +104,6 @@ def test_the_controllers_role_has_all_but_what_the_client_makes(called):
         each for each in called if re.search("^iam:|^freetier:|SecurityGroup(Ingress)?$", each)
     }
     clients |= {"ec2:GetSpotPlacementScores", "ec2:DescribeVpcEndpoints"}
+    clients |= {each for each in called if re.search("Image$|Snapshots?$", each)}
     granted = actions(iam.controller_policy("us-east-2", "ab12", "role", raw=False))
     assert granted - IMPLIED == called - clients

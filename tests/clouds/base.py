@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tests.clouds import faults
 from tests.clouds.faults import Fault
-from tests.clouds.guests import make_host
+from tests.clouds.guests import CLIENT_ADDRESS, admitted_ports, make_host
 from tests.clouds.web import Response, Server
 
 OFFLINE = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
@@ -73,6 +73,12 @@ class Cloud:
         self.capacity = {}
         """The most VMs, by a tuple of any of zone, machine type, "spot" and "on-demand"."""
         self.cpu_quota = math.inf
+        self.client_address = CLIENT_ADDRESS
+        self.image_seconds = 0.3
+        self.image_failure = None
+        """The words with which every new image fails."""
+        self.saved_disks = {}
+        """What guests boot from, by the image that was made of a VM's disk."""
         self.before_call = lambda call: None
         self.lock = threading.RLock()
         self.calls = []
@@ -132,7 +138,17 @@ class Cloud:
         else:
             self.destroy(machine)
 
+    def move_client(self, address):
+        """Its connections are cut, and firewalls see its new ones come from this address."""
+        self.client_address = address
+        self._apply_firewalls()
+        self.scheduler_vm.guest.nat.cut()
+
     # For subclasses.
+
+    def save_disk(self, machine, image):
+        if machine.guest:
+            self.saved_disks[image] = machine.guest.copy_disk()
 
     def take_fault(self, kinds, *names):
         """The kind of the injected fault that fires now, if any."""
@@ -222,7 +238,15 @@ class Cloud:
             return None
         response = self.refuse(fault, request) if fault in faults.REFUSALS else self.handle(request)
         call.answered, call.status = time.time(), response.status
+        if self.client_address != CLIENT_ADDRESS:
+            self._apply_firewalls()
         return None if fault == "lose-reply" else response
+
+    def _apply_firewalls(self):
+        with self.lock:
+            for machine in self.vms:
+                if machine.state == "running" and machine.guest and machine.guest.nat:
+                    machine.guest.nat.admit(admitted_ports(self, machine))
 
     def _finish_deletions(self):
         now = time.time()
@@ -249,6 +273,9 @@ class Cloud:
                 self.powered_off(machine)
 
     # What a cloud fills in.
+
+    def image_of(self, machine):
+        """Its key in ``saved_disks``, if it has one."""
 
     def environ(self):
         """The variables that lead the SDK here: endpoint, dummy credentials, project or region."""

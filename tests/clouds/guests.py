@@ -83,6 +83,8 @@ class ProcessGuest:
         self._is_first_boot = machine.guest is None
         if self._is_first_boot:
             self.root = Path(tempfile.mkdtemp(prefix=f"{machine.group}-", dir=host.folder))
+            if saved := cloud.saved_disks.get(cloud.image_of(machine)):
+                shutil.copytree(saved, self.root, symlinks=True, dirs_exist_ok=True)
         else:
             self.root = machine.guest.root
         self.process = None
@@ -94,8 +96,9 @@ class ProcessGuest:
             cloud.later(0, cloud.guest_exited, machine)
         elif fault is None and boot and reaches_hub(cloud, machine, boot):
             self._start(host, cloud, machine)
-        if nat := publish(cloud, machine, boot):
-            self._services.append(nat)
+        self.nat = publish(cloud, machine, boot)
+        if self.nat:
+            self._services.append(self.nat)
 
     def _start(self, host, cloud, machine):
         metadata = Server(lambda request: cloud.metadata(machine, request), machine.private_address)
@@ -121,6 +124,14 @@ class ProcessGuest:
     def console(self):
         return (self.root / local.CONSOLE).read_text(errors="replace")
 
+    def copy_disk(self):
+        """Without the agent's folder, which a VM that bakes has in memory."""
+
+        def in_memory(folder, names):
+            return names if Path(folder) == (self.root / local.STUB).parent else [local.CONSOLE]
+
+        return shutil.copytree(self.root, f"{self.root}-image", symlinks=True, ignore=in_memory)
+
     def cut_power(self):
         with self._lock:
             services, self._services = self._services, []
@@ -135,9 +146,13 @@ def publish(cloud, machine, boot):
     """The NAT of a scheduler that has a public address, or None."""
     if not (boot and machine.public_address and machine.group == "scheduler"):
         return None
+    return Nat(machine.public_address, machine.private_address, admitted_ports(cloud, machine))
+
+
+def admitted_ports(cloud, machine):
+    boot = boot_settings(machine)
     ports = {8786, 8787, 8788, boot["port"], boot["scheduler_port"]}
-    admitted = {port: cloud.admits(machine, port, CLIENT_ADDRESS) for port in ports}
-    return Nat(machine.public_address, machine.private_address, admitted)
+    return {port: cloud.admits(machine, port, cloud.client_address) for port in ports}
 
 
 def reaches_hub(cloud, machine, boot):

@@ -2,12 +2,14 @@
 
 import os
 import runpy
+import urllib.request
 from pathlib import Path
 
 from tests.clouds.base import OFFLINE
 from tests.clouds.guests import GUARD
 
 _USERS_OWN = ("AWS_", "CLOUDSDK_", "GOOGLE_", "GCLOUD_", "GCE_", "DASK_")
+_NO_PROXY = {f"DASK_VMPROVIDER__{section}__PROXY": "false" for section in ("EC2", "GCP")}
 
 
 def install_guard():
@@ -35,6 +37,9 @@ def isolated(environ, folder):
         },
         "DASK_CONFIG": str(folder / "dask"),
         "DASK_VM_CHECKIP_URL": "http://127.0.0.1:1",
+        "DASK_VM_IAP_URL": "wss://127.0.0.1:1/v4",
+        # A proxy that is there for the package index must not move every cluster to port 443.
+        **(_NO_PROXY if urllib.request.getproxies().keys() & {"https", "all"} else {}),
         "DASK_VM_HOME": environ.get("DASK_VM_HOME", str(folder / "state")),
         "PYTHONPATH": os.pathsep.join(filter(None, [GUARD, environ.get("PYTHONPATH")])),
         "TEST_GUARD_LOG": str(folder / "breaches"),

@@ -127,7 +127,7 @@ def test_every_open_port_turns_strangers_away(cloud, launch):
         with pytest.raises(Refused, match="403"):
             inside.call(path, {})
     with pytest.raises(Refused, match="403"):
-        inside.open_pipe("dashboard")
+        inside._exchange("CONNECT", "/pipe/dashboard", None, {}, 10).__enter__()
 
     assert [p for p in (22, 8786, 8787, 8788) if cloud.admits(scheduler, p, "203.0.113.7")] == [
         8786,

@@ -1,18 +1,14 @@
 """Python 3.13 and newer check certificates strictly by default."""
 
 import contextlib
-import datetime
-import ipaddress
 import ssl
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from dask_vmprovider.agent.install import download
 from dask_vmprovider.agent.steps import Failure
 from dask_vmprovider.transport import tls
+from tests.clouds.certificates import server_context
 from tests.environment.kit import write
 
 
@@ -46,26 +42,7 @@ def test_our_certificates_pass_a_strict_check(tmp_path):
 @pytest.fixture
 def private_index(start_index, tmp_path):
     """Its authority, in ca.pem, has neither a key usage nor a key identifier."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-
-    def sign(name, public, extension):
-        names = [x509.Name.from_rfc4514_string(f"CN={each}") for each in ("corp", name)]
-        day = datetime.timedelta(days=1)
-        builder = x509.CertificateBuilder(*names, public, len(name), now - day, now + day)
-        certificate = builder.add_extension(extension, True).sign(key, hashes.SHA256())
-        return certificate.public_bytes(serialization.Encoding.PEM).decode()
-
-    own = ec.generate_private_key(ec.SECP256R1())
-    host = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    secret = own.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    authority = sign("corp", key.public_key(), x509.BasicConstraints(True, None))
-    identity = sign("index", own.public_key(), host) + secret.decode()
-    write(tmp_path, {"ca.pem": authority, "index.pem": identity})
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(tmp_path / "index.pem")
-    index = start_index("private", tls=context)
+    index = start_index("private", tls=server_context(tmp_path))
     write(index.folder, {"file": "content"})
     return index
 

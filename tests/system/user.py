@@ -31,6 +31,11 @@ class User:
         assert subprocess.run(command, cwd=self.project).returncode == -signal.SIGKILL
         return json.loads((self.project / "seen.json").read_text())
 
+    def bake(self, cloud, name, **options):
+        flags = [f"--option={key}={json.dumps(value)}" for key, value in options.items()]
+        command = [self.python, "-m", "dask_vmprovider.cli", "bake", name, "--cloud", cloud.kind]
+        return json.loads(subprocess.check_output([*command, *flags, "--json"], cwd=self.project))
+
     def get_cloud_init(self, cloud, **options):
         name = CLUSTER_CLASSES[cloud.kind]
         code = f"from dask_vmprovider import {name}; print({name}.get_cloud_init(**{options!r}))"

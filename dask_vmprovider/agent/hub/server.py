@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Any, Callable
 
 from .. import protocol
-from ..relay import relay
-from ..wire import CHUNK, Refused, save_blob
+from ..relay import relay, relay_framed
+from ..wire import CHUNK, Refused, keep_alive, save_blob
 from .state import Hub
 
 HANDSHAKE_SECONDS = 10
@@ -49,6 +49,8 @@ class _Door:
     def __init__(self, hub: Hub, context: ssl.SSLContext) -> None:
         self.hub = hub
         self.transfers = threading.Semaphore(32)
+        self.pipes: dict[str, socket.socket] = {}
+        """The inner ends, by the ids that the clients gave."""
         self._context = context
         self._strangers: dict[ssl.SSLSocket, None] = {}
         self._lock = threading.Lock()
@@ -186,7 +188,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif self.command == "GET" and (held := _HELD.fullmatch(self.path)):
             self._send_file(hub.jobs.held(held[1], held[2]) / held[3])
         elif self.command == "CONNECT":
-            self._pipe(hub.port_of(self.path.rpartition("/")[2]))
+            *ids, service = self.path[len(protocol.PIPE) :].split("/")
+            self._pipe(hub.port_of(service), *ids)
         else:
             raise Refused(404, "there is no such call")
 
@@ -218,12 +221,25 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(_head(200, path.stat().st_size))
             shutil.copyfileobj(file, self.wfile, CHUNK)
 
-    def _pipe(self, target: tuple[str, int]) -> None:
+    def _pipe(self, target: tuple[str, int], pipe_id: str = "", cut: str = "") -> None:
         self.close_connection = True
+        pipes = self.server.pipes
+        # Or Dask would drop a client that has come back, once its old connection timed out.
+        for each in cut.split(","):
+            with contextlib.suppress(KeyError, OSError):
+                pipes[each].shutdown(socket.SHUT_RDWR)
+        keep_alive(self.connection, TCP_USER_TIMEOUT=STALL_SECONDS * 1000)
         with socket.create_connection(target, 10) as inside:
             inside.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            relay(self.connection, inside)
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n" + protocol.FRAMED * bool(pipe_id) + b"\r\n")
+            if not pipe_id:
+                return relay(self.connection, inside)
+            pipes[pipe_id] = inside
+            try:
+                relay_framed(inside, self.connection)
+            finally:
+                pipes.pop(pipe_id, None)
+        return None
 
     def log_message(self, format: str, *args: Any) -> None:
         """A line for each request would drown the console."""

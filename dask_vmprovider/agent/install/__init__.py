@@ -27,12 +27,14 @@ from typing import Any, Callable, Iterator, Mapping
 from .. import apt
 from ..steps import Context, Failure, Runtime
 from . import bytecode as compiler
-from . import deferred, packages, sources
+from . import deferred, image, packages, sources
 from .indexes import PYPI
 from .tools import NO_ROOM, Tools, write_private
 
 BAKED = Path("/opt/dask-vm")
-"""The agent's folder while an image is baked."""
+"""Where the user-data of ``get_cloud_init()`` installs."""
+_COMPILER_DELAY = 15
+"""With the client's bytecode there is no hurry, and even on an idle core it slows Dask's start."""
 _PIP_CONFIG = "pip.ini" if os.name == "nt" else "pip.conf"
 
 
@@ -43,7 +45,7 @@ def install(
 
     ``bytecode`` brings the client's, if it has been sent by the time that the packages are in.
     """
-    with _explained():
+    with explained():
         if spec["kind"] == "docker":
             from . import docker
 
@@ -51,13 +53,13 @@ def install(
             return docker.install(spec, context)
         if spec["kind"] == "packages":
             return _install_packages(Tools(spec, context), bytecode)
-        return packages.installed(BAKED) or _images_python()
+        return image.runtime(context) or packages.installed(BAKED) or _images_python()
 
 
 def start_docker(spec: Mapping[str, Any], context: Context) -> None:
     from . import docker
 
-    with _explained():
+    with explained():
         _prepare_for_docker(context)
         docker.start(Tools(spec, context, shared=False))
 
@@ -69,7 +71,7 @@ def _prepare_for_docker(context: Context) -> None:
 
 def refresh(before: Mapping[str, Any], spec: Mapping[str, Any], context: Context) -> bool:
     """Go from one spec to the next if only pure Python code differs, and say whether it did."""
-    with _explained():
+    with explained():
         if before == spec:
             return True
         deferred.finish(context.home / "env")
@@ -77,7 +79,7 @@ def refresh(before: Mapping[str, Any], spec: Mapping[str, Any], context: Context
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -90,14 +92,17 @@ def _install_packages(tools: Tools, bytecode: Callable[[], Path | None]) -> Runt
     home, prefix = tools.context.home, tools.context.home / "env"
     compiler.stop()
     deferred.finish(prefix)
+    image.adopt(tools)
     # A shared cache has them at once, and EXTRA_PIP_PACKAGES is resolved against them.
     may_defer = not (packages.read_state(home) or tools.shares_cache or tools.spec["extra_pip"])
     later = tools.target.get("deferred", {}) if may_defer else {}
     runtime = packages.install(tools, without=later)
     write_private(prefix / _PIP_CONFIG, _pip_config(tools))
-    if not tools.shares_cache and (archive := bytecode()):
+    archive = None if tools.shares_cache else bytecode()
+    if archive:
         compiler.unpack(archive, prefix)
-    compiler.start(runtime.python, tools.cache / "bytecode" if tools.shares_cache else None)
+    store = tools.cache / "bytecode" if tools.shares_cache else None
+    compiler.start(runtime.python, store, _COMPILER_DELAY if archive else 0)
     if not later:
         return runtime
     deferred.start(prefix, later, lambda: _install_the_rest(tools))
@@ -109,7 +114,7 @@ def _install_packages(tools: Tools, bytecode: Callable[[], Path | None]) -> Runt
 def _install_the_rest(tools: Tools) -> None:
     """Dask may be at work by now, so a failure costs only the tasks that import one of these."""
     try:
-        with _explained():
+        with explained():
             packages.install(tools)
     except Failure as failure:
         missing = ", ".join(tools.target["deferred"])
@@ -142,5 +147,5 @@ def _images_python() -> Runtime:
     raise Failure(
         "install",
         "bootstrap=False installs nothing, and no Python on this image has Dask.",
-        "Bake an image with get_cloud_init(), or drop bootstrap=False.",
+        "Make an image with `dask-vm bake`, or drop bootstrap=False.",
     )

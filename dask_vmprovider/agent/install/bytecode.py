@@ -12,6 +12,7 @@ import py_compile
 import re
 import subprocess
 import sys
+import time
 import zipfile
 from importlib import metadata, util
 from pathlib import Path
@@ -45,8 +46,8 @@ def unpack(archive: Path, prefix: Path) -> None:
                         compiled.write(zipped.read(name))
 
 
-def start(python: str, store: Path | None) -> None:
-    """Compile everything on idle cores while Dask starts.
+def start(python: str, store: Path | None, delay: float = 0) -> None:
+    """Compile everything on idle cores, from ``delay`` seconds on.
 
     Guests that share a ``store`` share their cores too. They compile only what Dask needs, once
     between them, and wait for it.
@@ -55,6 +56,7 @@ def start(python: str, store: Path | None) -> None:
     shares = min(os.cpu_count() or 1, 4 if store else 16)
     for share in range(shares):
         command = [python, "-I", "-c", script, str(share), str(shares), str(store or "")]
+        command.append(str(delay))
         quiet = subprocess.DEVNULL
         _running.append(subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet))
         if not store and hasattr(os, "setpriority"):
@@ -112,4 +114,5 @@ def _link(source: Path, link: Path) -> None:
 
 
 if __name__ == "__main__":
+    time.sleep(float(sys.argv[4]))
     _compile(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

@@ -127,11 +127,13 @@ def pull(tools: Tools) -> str:
     if not _has_image(docker, image):
         registry = image.partition("/")[0]
         login = tools.context.cloud.registry_login(registry) if "/" in image else None
+        # Not in root's home, which would put the token into a baked image.
+        env = {"DOCKER_CONFIG": str(tools.folder / "docker")} if login else {}
         if login:
             command = [docker, "login", "--username", login[0], "--password-stdin", registry]
-            tools.run(command, f"Logging in to {registry}", stdin=login[1])
+            tools.run(command, f"Logging in to {registry}", env, stdin=login[1])
         try:
-            tools.run([docker, "pull", "--quiet", image], f"Pulling {image}")
+            tools.run([docker, "pull", "--quiet", image], f"Pulling {image}", env)
         except Failure as failure:
             if failure.kind == "install":
                 failure.remedy = "Check docker_image, and that the VM's identity may pull it."

@@ -26,9 +26,10 @@ from . import throttling
 from .indexes import with_login, without_login
 
 NO_ROUTE = (
-    "Give the VMs a public address or NAT, name an index that they can reach, "
-    "or bake an image with get_cloud_init() and use bootstrap=False."
+    "Give the VMs a public address or NAT, a vm_proxy or an index that they can reach, "
+    "or start from an image of `dask-vm bake` that has these packages."
 )
+_PROXY = "Check the login in vm_proxy, and that the proxy allows this host."
 PATIENCE = 10
 """Seconds that a server may stay silent."""
 PAUSES = (0.5, 2, None)
@@ -84,14 +85,18 @@ def fetch(url: str, path: Path, indexes: Mapping[str, Any], certificates: str | 
             cause = f"Downloading {request.full_url} failed: {error}."
             if error.code >= 500 or error.code == 429:
                 raise throttling.Throttled(cause, error.headers.get("Retry-After", "")) from error
-            raise Failure("install", cause, "Check the index and its credentials.") from error
+            remedy = _PROXY if error.code == 407 else "Check the index and its credentials."
+            raise Failure("install", cause, remedy) from error
         except (OSError, http.client.HTTPException, futures.TimeoutError) as error:
             if getattr(error, "errno", None) == 28:  # ENOSPC is no fault of the network's
                 raise
             why = error.reason if isinstance(error, urllib.error.URLError) else error
             cause = f"{request.host} cannot be reached: {str(why) or 'timed out'}."
             if isinstance(why, ssl.SSLCertVerificationError):
-                raise Failure("index", cause, "Name its authority in SSL_CERT_FILE.") from error
+                remedy = "Name its authority in SSL_CERT_FILE, or a proxy's in vm_ca_file."
+                raise Failure("index", cause, remedy) from error
+            if "Tunnel connection failed: 40" in cause:
+                raise Failure("index", cause, _PROXY) from error
             if isinstance(why, ConnectionResetError):
                 raise throttling.Throttled(cause) from error
             if pause is None:

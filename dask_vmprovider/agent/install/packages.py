@@ -29,15 +29,22 @@ def read_state(home: Path) -> dict[str, Any]:
         return {}
 
 
-def install(tools: Tools, without: Container[str] = ()) -> Runtime:
-    spec, context = tools.spec, tools.context
-    prefix = context.home / "env"
-    wanted = {
-        "base": [spec["python"], bool(tools.target["conda"]), spec["extra_conda"]],
+def wanted_state(tools: Tools, without: Container[str] = ()) -> dict[str, Any]:
+    return {
+        "base": [tools.spec["python"], bool(tools.target["conda"]), tools.spec["extra_conda"]],
         "conda": tools.target["conda"],
         "packages": {p["name"]: p for p in tools.target["packages"] if p["name"] not in without},
-        "extra_pip": spec["extra_pip"],
+        "extra_pip": tools.spec["extra_pip"],
     }
+
+
+def runtime_of(prefix: Path) -> Runtime:
+    return Runtime(_python(prefix), _activation(prefix))
+
+
+def install(tools: Tools, without: Container[str] = ()) -> Runtime:
+    spec, context = tools.spec, tools.context
+    prefix, wanted = context.home / "env", wanted_state(tools, without)
     state = read_state(context.home) if os.path.exists(_python(prefix)) else {}
     if "runtime" in state and all(state.get(key) == wanted[key] for key in wanted):
         return Runtime(**state["runtime"])
@@ -73,7 +80,7 @@ def install(tools: Tools, without: Container[str] = ()) -> Runtime:
     if spec["extra_pip"] and (changed or gone or state.get("extra_pip") != spec["extra_pip"]):
         command = [tools.uv, "pip", "install", *pip, *tools.extra_pip()]
         tools.run(command, "Installing EXTRA_PIP_PACKAGES", tools.uv_env)
-    runtime = {"python": _python(prefix), "env": _activation(prefix)}
+    runtime = vars(runtime_of(prefix))
     save(packages=after, extra_pip=spec["extra_pip"], runtime=runtime)
     return Runtime(**state["runtime"])
 

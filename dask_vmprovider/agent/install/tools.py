@@ -126,6 +126,8 @@ class Tools:
         source = self.target["uv"]
         if "path" in source:
             return str(source["path"])
+        if "file" not in source and (baked := sorted(self.folder.glob("uv-*/uv"))):
+            return str(baked[0])  # an image's, whose VMs may have no way to a later one
         if "file" in source:
             source = {**source, "archive": self.context.fetch(source["file"])}
         return str(self._program("uv", source, self.spec["indexes"]))

@@ -10,6 +10,7 @@ from dask_vmprovider.manage.manager.account import AccountMethods
 from dask_vmprovider.manage.manager.base import IsAsync
 from dask_vmprovider.manage.manager.batches import BatchMethods
 from dask_vmprovider.manage.manager.clusters import ClusterMethods
+from dask_vmprovider.manage.manager.images import ImageMethods
 from dask_vmprovider.manage.manager.nodes import NodeMethods
 from dask_vmprovider.manage.manager.records import RecordMethods
 from dask_vmprovider.manage.manager.scripts import ScriptMethods
@@ -25,6 +26,7 @@ class Manager(
     BatchMethods[IsAsync],
     AccessMethods[IsAsync],
     AccountMethods[IsAsync],
+    ImageMethods[IsAsync],
 ):
     """The clusters of one project or region, whoever started them.
 

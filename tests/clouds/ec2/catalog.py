@@ -86,6 +86,7 @@ class Catalog:
         return not {(zone,), (name,), (zone, name)} & self.cloud.not_sold
 
     def DescribeImages(self, arguments):
+        self.cloud.images.refresh()
         images = self.images.values()
         if "ImageIds" in arguments:
             images = self.find_images(arguments["ImageIds"])

@@ -12,6 +12,7 @@ from tests.clouds.ec2.catalog import Catalog
 from tests.clouds.ec2.compute import Compute
 from tests.clouds.ec2.door import Door, denial, form, service_of, throttled
 from tests.clouds.ec2.iam import Iam
+from tests.clouds.ec2.images import Images
 from tests.clouds.ec2.limits import NEW_ACCOUNT, Limits
 from tests.clouds.ec2.metadata import Metadata
 from tests.clouds.ec2.network import Network
@@ -102,7 +103,8 @@ class EC2Cloud(Cloud):
         self.bucket_regions = {}
         self.forbidden_buckets = set()
         parts = Compute(self), self.catalog, self.network, self.pricing, self.saved, self.scarcity
-        self._door = Door(self, parts)
+        self.images = Images(self)
+        self._door = Door(self, (*parts, self.images))
         self._buckets = {}
         self._used_s3 = False
 
@@ -212,6 +214,9 @@ class EC2Cloud(Cloud):
 
     # What the base class asks for.
 
+    def image_of(self, machine):
+        return machine.image["ImageId"]
+
     def environ(self):
         return {
             **OFFLINE,
@@ -287,13 +292,17 @@ class EC2Cloud(Cloud):
                 "role": list(self.iam.roles),
                 "instance profile": list(self.iam.profiles),
             }
-        return [
-            each.id
-            for each in (*kept, *requests)
-            if each.instance or "dask-vm-cluster" in each.tags
-        ] + [
-            f"{kind} {name}"
-            for kind, names in named.items()
-            for name in names
-            if name.startswith("dask-vm-") and not name.startswith("dask-vm-shared-")
-        ]
+        return (
+            self.images.left()
+            + [
+                each.id
+                for each in (*kept, *requests)
+                if each.instance or "dask-vm-cluster" in each.tags
+            ]
+            + [
+                f"{kind} {name}"
+                for kind, names in named.items()
+                for name in names
+                if name.startswith("dask-vm-") and not name.startswith("dask-vm-shared-")
+            ]
+        )

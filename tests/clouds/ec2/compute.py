@@ -152,6 +152,11 @@ class Compute:
     def _tags(self, ids):
         if len(ids) > 1000:
             raise invalid("At most 1000 resources may be given")
+        if ids[0].startswith("ami-"):
+            return [
+                self.cloud.images.tags[each["ImageId"]]
+                for each in self.cloud.catalog.find_images(ids)
+            ]
         finders = {"i": self._find, "sg": self.cloud.network.find_groups}
         found = [finders.get(each.split("-")[0], self._find_volumes)([each])[0] for each in ids]
         return [each.labels if each.id.startswith("i-") else each.tags for each in found]

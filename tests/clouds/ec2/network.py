@@ -20,6 +20,8 @@ class SecurityGroup:
     tags: dict = field(default_factory=dict)
     rules: list = field(default_factory=list)
     """Each is (protocol, first port, last port, an address range or a group's id)."""
+    notes: dict = field(default_factory=dict)
+    """The descriptions, by rule."""
     created: float = 0.0
     id: str = field(default_factory=lambda: new_id("sg"))
 
@@ -34,7 +36,8 @@ class SecurityGroup:
             elif ":" in source:
                 permission["Ipv6Ranges"].append({"CidrIpv6": source})
             else:
-                permission["IpRanges"].append({"CidrIp": source})
+                note = self.notes.get((protocol, first, last, source))
+                permission["IpRanges"].append({"CidrIp": source, "Description": note})
         return {
             "GroupId": self.id,
             "GroupName": self.name,
@@ -230,6 +233,20 @@ class Network:
             words = "The maximum number of rules per security group has been reached."
             raise Refusal("RulesPerSecurityGroupLimitExceeded", words)
         group.rules += rules
+        for permission in permissions:
+            for rule, source in zip(
+                self._rules(permission), permission.get("IpRanges", []), strict=False
+            ):
+                group.notes[rule] = source.get("Description")
+        return {"Return": True}
+
+    def RevokeSecurityGroupIngress(self, arguments):
+        group_id, permissions = require(arguments, "GroupId", "IpPermissions")
+        (group,) = self.find_groups([group_id])
+        rules = {rule for permission in permissions for rule in self._rules(permission)}
+        for rule in rules - set(group.rules):
+            raise Refusal("InvalidPermission.NotFound", f"the rule {rule} does not exist")
+        group.rules = [rule for rule in group.rules if rule not in rules]
         return {"Return": True}
 
     def _rules(self, permission):

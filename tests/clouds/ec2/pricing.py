@@ -93,6 +93,12 @@ class Pricing:
                 "IOPS-Mo",
                 IOPS_PRICE,
             )
+        for usage, price in (("SnapshotArchiveStorage", 0.0125), ("SnapshotUsage", 0.05)):
+            yield (
+                {"productFamily": "Storage Snapshot", "usagetype": f"USE2-EBS:{usage}"},
+                "GB-Mo",
+                price,
+            )
         throughput = {"productFamily": "Provisioned Throughput", "volumeApiName": "gp3"}
         yield throughput, "GiBps-mo", THROUGHPUT_PRICE * 1024
         for name, price in self.cloud.prices.items():

@@ -135,6 +135,7 @@ def _items(place):
     yield spot, "Preemptible", "GiBy.mo", LOCAL_SSD * SPOT_SHARE
     for words, _, price in _SPEED.values():
         yield f"{words} in {place}", "OnDemand", "mo", price
+    yield "Storage Image" + where, "OnDemand", "GiBy.mo", 0.05
     for words, price in DISKS.values():
         text = words if place == "Americas" else f"{words} in {place}"
         yield text, "OnDemand", "GiBy.mo", price

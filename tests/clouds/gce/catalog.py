@@ -162,6 +162,7 @@ class Catalog:
         return path
 
     def image(self, link):
+        self.cloud.images.refresh()
         path = re.sub("^global/", f"projects/{self.cloud.project}/global/", relative(link))
         folder, is_family, family = path.partition("/family/")
         if not is_family:

@@ -15,6 +15,7 @@ from tests.clouds.gce.auth import TOKEN_PATH, Auth
 from tests.clouds.gce.billing import Billing
 from tests.clouds.gce.capacity import Capacity
 from tests.clouds.gce.catalog import Catalog
+from tests.clouds.gce.images import Images
 from tests.clouds.gce.instances import Instances
 from tests.clouds.gce.networks import Networks
 from tests.clouds.gce.operations import Operations
@@ -98,9 +99,11 @@ class GCE(Cloud):
         self.tpus = Tpus(self)
         self.scarcity = Capacity(self)
         self.storage = Storage(self)
+        self.images = Images(self)
         self.quota_checks = quotas.Quotas(self)
         parts = [self.quota_checks, self.operations, self.catalog, self.networks, self.instances]
         parts += [self.iam, self.billing, self.tpus, Power(self), self.scarcity, self.storage]
+        parts += [self.images]
         self.handlers = {name: each for part in parts for name, each in part.handlers.items()}
         self._recent = collections.defaultdict(collections.deque)
 
@@ -115,6 +118,9 @@ class GCE(Cloud):
     def __exit__(self, *exception):
         self._folder.cleanup()
         super().__exit__(*exception)
+
+    def image_of(self, machine):
+        return getattr(machine.properties, "disk", {}).get("sourceImage")
 
     def environ(self):
         return {
@@ -237,6 +243,7 @@ class GCE(Cloud):
             rules = self.networks.made_by_api & {*self.networks.rules}
             requests = [node.request for node in self.tpus.nodes if not node.hosts]
             requests += [vm.path for vm, *_ in self.scarcity.queue if vm.state == "queued"]
+            disks += self.images.left()
         return disks + requests + sorted(path for path in rules if "/dask-vm-shared-" not in path)
 
     def _call(self, call, request):

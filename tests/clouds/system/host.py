@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import queue
+import shutil
 import tempfile
 import threading
 from pathlib import Path
@@ -112,13 +113,13 @@ class _Metadata(Server):
 
 class SystemGuest:
     def __init__(self, host, cloud, machine, fault):
-        self._vm = self._nat = None
+        self._vm = self.nat = None
         boot = guests.boot_settings(machine)
         if fault == "powers-off":
             cloud.later(0, cloud.guest_exited, machine)
         elif fault is None and (not boot or guests.reaches_hub(cloud, machine, boot)):
             self._start(host, cloud, machine)
-        self._nat = guests.publish(cloud, machine, boot)
+        self.nat = guests.publish(cloud, machine, boot)
 
     def _start(self, host, cloud, machine):
         def exited(complaint):
@@ -132,8 +133,13 @@ class SystemGuest:
         environ.pop("GCE_METADATA_HOST", None)  # The image resolves the real name.
         folder = host.folder / address
         folder.mkdir()
-        self._vm = qemu.VirtualMachine(folder, host.disk, machine.id, address, machine.user_data)
+        disk = cloud.saved_disks.get(cloud.image_of(machine), host.disk)
+        self._vm = qemu.VirtualMachine(folder, disk, machine.id, address, machine.user_data)
         self._vm.power_on(environ, host.units, exited, host.nvme.get(machine.group, ()))
+
+    def copy_disk(self):
+        """As a snapshot would: with what the guest has flushed, and its deleted files' blocks."""
+        return Path(shutil.copy(self._vm.disk, self._vm.disk.with_name("image.qcow2")))
 
     def console(self):
         return self._vm.console() if self._vm else ""
@@ -141,5 +147,5 @@ class SystemGuest:
     def cut_power(self):
         if self._vm:
             self._vm.cut_power()
-        if self._nat:
-            self._nat.close()
+        if self.nat:
+            self.nat.close()

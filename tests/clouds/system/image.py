@@ -31,6 +31,10 @@ HOST_PACKAGES = {
     "debootstrap": "debootstrap",
     "genisoimage": "genisoimage",
     "ip": "iproute2",
+    "squid": "squid",
+    "sshd": "openssh-server",
+    "ssh": "openssh-client",
+    "openssl": "openssl",
 }
 
 _INSTALL = "apt-get install --yes --no-install-recommends"
