@@ -117,13 +117,20 @@ class HubClient(HubConnection):
     def _carry(self, local: socket.socket, service: str) -> None:
         pipe_id = secrets.token_hex(8)
         path = f"{protocol.PIPE}{pipe_id}/{','.join(self._cut_pipes.copy())}/{service}"
-        with contextlib.suppress(OSError), local, self._open(_OPEN_SECONDS) as pipe:
-            local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            if not _request_pipe(pipe, path):
-                relay(local, pipe)
-            elif not relay_framed(local, pipe, self.dialer.patience):
-                self._cut_pipes.append(pipe_id)
-                logger.info("The connection to the %s at %s was cut.", service, self.host)
+        with local:
+            try:
+                with self._open(_OPEN_SECONDS) as pipe:
+                    local.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    if not _request_pipe(pipe, path):
+                        relay(local, pipe)
+                    elif not relay_framed(local, pipe, self.dialer.patience):
+                        self._cut_pipes.append(pipe_id)
+            except OSError as error:
+                logger.debug("No pipe to the %s could be opened: %s", service, error)
+                # Closed before it has begun TLS, Tornado raises what ends Dask's reconnecting.
+                with contextlib.suppress(OSError):
+                    local.settimeout(_OPEN_SECONDS)
+                    local.recv(1)
 
     def _open(self, timeout: float, direct_timeout: float | None = None) -> socket.socket:
         dial = Dial(self.host, self.port, self._context, timeout, self._vm, direct_timeout)

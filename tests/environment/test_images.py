@@ -40,7 +40,7 @@ def test_a_start_installs_only_what_has_changed_and_the_image_has_no_secret(
     index.add("raised", "2.0")
     monkeypatch.setenv("UV_INDEX", f"http://jo:hunter2-long@{private.host}/")
     laptop.install("kept", "raised==1.0", "dropped", "models")
-    write(tmp_path, {"settings.py": "password = 'hunter2'"})
+    write(laptop.work, {"settings.py": "password = 'hunter2'"})
     vm = bake()
     files = [p for p in (tmp_path / "booted").rglob("*") if p.is_file() and not p.is_symlink()]
     assert any(path.name.startswith("models") for path in files)
@@ -48,7 +48,7 @@ def test_a_start_installs_only_what_has_changed_and_the_image_has_no_secret(
 
     laptop.install("raised==2.0", "added")
     laptop.uninstall("dropped")
-    write(tmp_path, {"settings.py": "password = 'changed'"})
+    write(laptop.work, {"settings.py": "password = 'changed'"})
     environment = laptop.resolve()
     monkeypatch.delenv("UV_CACHE_DIR")
     index.requests[:], private.requests[:] = [], []

@@ -1,5 +1,6 @@
 """``dask-vm bake`` and ``dask-vm images``."""
 
+import re
 import signal
 import subprocess
 import sys
@@ -109,7 +110,10 @@ def test_a_cluster_starts_from_a_baked_image(cloud, launch, tmp_path, monkeypatc
             prefix = client.submit(lambda: sys.prefix).result()
             assert prefix == str(cloud.worker_vms[0].guest.root / "var/lib/dask-vm/env")
             assert (cloud.worker_vms[0].guest.root / "marker").read_text() == "ran\n"
-            assert "Install" not in str(cluster.get_logs())
+            assert (
+                re.findall("Installing.*|The image lacks.*", "\n".join(cluster.get_logs().values()))
+                == []
+            )
 
 
 @pytest.mark.slow

@@ -8,6 +8,9 @@ import pytest
 
 from dask_vmprovider._support.threads import in_thread
 from dask_vmprovider.agent import relay, wire
+from dask_vmprovider.transport import tls
+from dask_vmprovider.transport.dialers import Dialer
+from dask_vmprovider.transport.hub_client import HubClient
 
 
 @pytest.fixture
@@ -59,6 +62,17 @@ def test_an_idle_pipe_sends_bytes_and_a_silent_one_is_given_up(pair, monkeypatch
     beats = peer.recv(100)
     assert len(beats) >= 8
     assert not any(beats)
+
+
+def test_a_tunnel_that_is_down_lets_dask_begin_tls_and_so_try_again():
+    hub = HubClient("127.0.0.1", 1, tls.boot_keys("0123456789", None), Dialer())
+    with socket.create_connection(("127.0.0.1", hub.tunnel("scheduler")), 0.5) as local:
+        with pytest.raises(TimeoutError):
+            local.recv(1)
+        local.sendall(b"\x16")
+        local.settimeout(30)
+        assert local.recv(1) == b""
+    hub.close()
 
 
 def test_tcp_probes_well_within_a_minute():

@@ -33,7 +33,7 @@ def digest(data):
 
 def dashboard(cluster):
     with urllib.request.urlopen(cluster.dashboard_link, timeout=120) as reply:
-        return b"Dask: Status" in reply.read()
+        return b"Bokeh.embed" in reply.read()
 
 
 def main(cluster_class, options, idle):

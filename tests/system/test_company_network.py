@@ -16,7 +16,7 @@ from tests.kit import CHEAP, CLASSES, assert_nothing_left, until
 from tests.network.kit import assert_kept_secret
 from tests.system import company
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
 
 @pytest.fixture

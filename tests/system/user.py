@@ -32,7 +32,10 @@ class User:
         return json.loads((self.project / "seen.json").read_text())
 
     def bake(self, cloud, name, **options):
-        flags = [f"--option={key}={json.dumps(value)}" for key, value in options.items()]
+        flags = [
+            f"--option={key}={value if isinstance(value, str) else json.dumps(value)}"
+            for key, value in options.items()
+        ]
         command = [self.python, "-m", "dask_vmprovider.cli", "bake", name, "--cloud", cloud.kind]
         return json.loads(subprocess.check_output([*command, *flags, "--json"], cwd=self.project))
 
