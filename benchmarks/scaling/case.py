@@ -65,6 +65,7 @@ class Result:
     processor_seconds: float
     stall: float
     busy_stall: float
+    constructor_stall: float
     own_stall: float
 
 
@@ -109,6 +110,7 @@ class _Run:
             used,
             max(self.notes.get("stall", 0), time.time() - at - 2 * PULSE),
             max(self.notes.get("busy_stall", 0), used - used_then - 2 * PULSE),
+            self.notes.get("constructor_stall", 0),
             self.notes.get("own_stall", 0),
         )
 

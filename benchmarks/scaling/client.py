@@ -17,10 +17,9 @@ PULSE = 0.5
 """How often it shows that the loop is alive, so that a stall that never ends is seen too."""
 
 
-async def watch_loop(note):
+async def watch_loop(note, collector):
     """Note each record stall, and the processor time spent in it, which load does not inflate."""
     records = {"stall": 0.0, "busy_stall": 0.0, "own_stall": 0.0}
-    collector = {"start": 0.0, "stop": 0.0}
 
     def time_collection(phase, _):
         collector[phase] += time.thread_time()
@@ -46,7 +45,8 @@ async def watch_loop(note):
 async def live(cluster_class, options, note):
     told_to_close = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, told_to_close.set)
-    watcher = asyncio.create_task(watch_loop(note))
+    collector = {"start": 0.0, "stop": 0.0}
+    watcher = asyncio.create_task(watch_loop(note, collector))
     await asyncio.sleep(0)
 
     @contextlib.contextmanager
@@ -62,7 +62,11 @@ async def live(cluster_class, options, note):
             await cluster
 
     note(began=time.time())
+    used = time.process_time()
     cluster = cluster_class(asynchronous=True, **options)
+    used = time.process_time() - used
+    note(constructor_stall=used)
+    collector["stop"] += used  # it has a column of its own
     starting = asyncio.create_task(start())
     await told_to_close.wait()
     starting.cancel()

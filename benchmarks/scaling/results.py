@@ -60,7 +60,8 @@ def _client(result):
         "processor": _seconds(result.processor_seconds),
         "longest stall": f"{result.stall * 1000:,.0f} ms",
         "longest busy stall": f"{result.busy_stall * 1000:,.0f} ms",
-        "without garbage collection": f"{result.own_stall * 1000:,.0f} ms",
+        "in the constructor": f"{result.constructor_stall * 1000:,.0f} ms",
+        "after it, without garbage collection": f"{result.own_stall * 1000:,.0f} ms",
     }
 
 

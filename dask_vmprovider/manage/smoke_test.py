@@ -20,6 +20,7 @@ from dask_vmprovider.manage.account import Account
 from dask_vmprovider.manage.redaction import redact
 from dask_vmprovider.manage.views import SmokeTest, Step
 from dask_vmprovider.model import SCHEDULER, WORKER, VMState
+from dask_vmprovider.options import proxies
 from dask_vmprovider.placement.cost import dollars
 from dask_vmprovider.retry import pauses
 from dask_vmprovider.session import waits
@@ -159,6 +160,8 @@ class _Run:
         yield from (str(Path.home()), socket.gethostname())
         with contextlib.suppress(KeyError, OSError):
             yield getpass.getuser()
+        named = [url for url in (options.route.proxy, proxies.from_variables()) if url]
+        yield from (proxy.host for proxy in named)
         personal = options.having("credentials") + options.having("locates")
         public = {name for name, declared in options.declarations().items() if declared.public}
         for name, declared in options.declarations().items():

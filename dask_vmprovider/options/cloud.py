@@ -250,7 +250,7 @@ class CloudOptions(Options):
     def for_start(self) -> Self:
         options = super().for_start()
         if self.proxy_command and (self.follows_address or self.route.uses_cloud_tunnel):
-            other = 'allow_ingress_from="me"' if self.follows_address else "tunnel"
+            other = 'allow_ingress_from="me"' if self.follows_address else "A tunnel"
             raise ConfigurationError(
                 f"{other} cannot go with proxy_command, whose connections come from elsewhere.",
                 "Drop one of them.",

@@ -22,6 +22,7 @@ from dask_vmprovider.model import PAUSED_LABEL, VMState, newest_scheduler
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import (
+    admission,
     checkpoints,
     close,
     endings,
@@ -82,6 +83,7 @@ def attach(session: Session) -> None:
         connect = _find_hub(session)
         control.send(connect)
         control.start(session.follow)
+        admission.follow(session)
 
         def has_caught_up(now: Snapshot) -> bool:
             return now.status.has_state or not now.status.hub_address

@@ -29,7 +29,6 @@ from dask_vmprovider.model import VM, Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import routes
-from dask_vmprovider.session.admission import OwnAddress
 from dask_vmprovider.session.history import History
 from dask_vmprovider.session.listener import Listener
 from dask_vmprovider.session.local_code import LocalCode
@@ -58,7 +57,6 @@ class Session:
         self.role = role
         self.scheduler_vm: VM | None = None
         """Set before the hub is first dialled, for the routes that want more than an address."""
-        self.own_address = OwnAddress(self)
         self.control = control or self._control_loop()
         self.listener = listener
         self.on_end: Callable[[VMProviderError], None] = self.control.stop
@@ -235,8 +233,6 @@ class Session:
     def follow(self) -> None:
         """Catch up with what the controller has seen, which another process may have done."""
         self.listener.update(self.snapshot)
-        if self.options.follows_address and self.role is not Role.SCHEDULER:
-            self.own_address.follow()
         if not self.phase.is_up:
             return
         if ended := self.control.status().ended:

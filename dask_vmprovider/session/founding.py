@@ -25,6 +25,7 @@ from dask_vmprovider.model import WORKER, Offering
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Site
 from dask_vmprovider.session import (
+    admission,
     finding,
     groups,
     notices,
@@ -116,12 +117,12 @@ class _Attempts:
             self._progress.enter_context(session.listener.waiting(session.snapshot))
             control.start(session.follow)
             self._has_begun = True
-        ranges = deadline.call(session.own_address.find) if options.follows_address else ()
+        ranges = deadline.call(admission.find, session)
         payload = _prepare(session, site, [o for spec in specs for o in spec.offerings], deadline)
         if warning := deadline.call(doubt.result):
             notices.warn(warning)
         if ranges:
-            session.own_address.admit(ranges, deadline)
+            admission.admit(session, ranges, deadline)
         control.caller.prepared |= {spec.group.name for spec in specs}
         control.send(
             events.Found(specs, session.record.expires, fit.size if fit.size < size else None)

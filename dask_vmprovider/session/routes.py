@@ -16,7 +16,7 @@ def dialer(options: Options, provider: Provider, host: str = TRIAL_HOST) -> Dial
     if route.command:
         return CommandDialer(route.command)
     if route.uses_cloud_tunnel:
-        return CloudTunnel(require(provider, Tunnels, "tunnel"))  # type: ignore[type-abstract]
+        return CloudTunnel(require(provider, Tunnels, "A tunnel"))  # type: ignore[type-abstract]
     return proxies.dialer_to(host, options.hub_port, route.proxy)
 
 

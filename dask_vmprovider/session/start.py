@@ -26,6 +26,7 @@ from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.placement import offerings
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import (
+    admission,
     bytecode,
     checkpoints,
     close,
@@ -91,6 +92,7 @@ def _start(session: Session) -> None:
         launched = founding.launch(session, deadline, progress)
         hub = _deliver(session, launched)
         session.control.send(events.Connect(hub.host))
+        admission.follow(session)
         # By now listings show both of two clusters that started at the same moment.
         with contextlib.suppress(TransientError):
             founding.refuse_name_in_use(session, Deadline(_SECOND_LOOK_SECONDS))

@@ -120,7 +120,10 @@ def test_a_cluster_starts_from_a_baked_image(cloud, launch, tmp_path, monkeypatc
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, "failure"])
 def test_a_bake_that_does_not_finish_leaves_nothing(ending, cloud):
     cloud.image_seconds, cloud.image_failure = 4, "it broke" if ending == "failure" else None
-    command = [sys.executable, "-m", "dask_vmprovider.cli", "bake", "--cloud", cloud.kind]
+    # A suite that runs in the background hands on that Ctrl-C is ignored.
+    code = "import signal as s; s.signal(s.SIGINT, s.default_int_handler); "
+    code += "from dask_vmprovider.cli import main; main()"
+    command = [sys.executable, "-c", code, "bake", "--cloud", cloud.kind]
     with subprocess.Popen([*command, "-o", "package_sync=false"]) as process:
         until(lambda: cloud.saved_disks or process.poll() is not None, 200)
         if ending != "failure":

@@ -48,6 +48,9 @@ RESULTS = {
     "adopt('a', 'secret')": "Summary",
     "plan(n_workers=2)": "Plan",
     "diagnose()": "list[Finding]",
+    "bake()": "Image",
+    "images()": "list[Image]",
+    "delete_image('a')": "Image",
     "smoke_test()": "SmokeTest | None",
     "reap(dry_run=True)": "list[VM | Resource]",
     "site()": "Site",
@@ -60,7 +63,7 @@ from collections.abc import Coroutine
 from typing import Any, Literal, assert_type
 
 from dask_vmprovider import Manager
-from dask_vmprovider.abilities import Finding
+from dask_vmprovider.abilities import Finding, Image
 from dask_vmprovider.manage import LogStream, Notebook, Tunnel
 from dask_vmprovider.manage.views import Details, Elsewhere, Node, Page, Preempted, StartedScript
 from dask_vmprovider.manage.views import BatchStatus, SmokeTest, Spend, Summary, Utilization

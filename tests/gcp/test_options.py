@@ -73,6 +73,7 @@ def test_every_option_of_ours_survives_json():
         "subnetwork": SUBNET,
         "network_projectid": "host",
         "network_tags": "a,b",
+        "tunnel": "IAP",
         "machine_type": here + "zones/us-east1-b/machineTypes/n2-standard-2",
         "scheduler_machine_type": "n1-custom-4-32768",
         "on_host_maintenance": "terminate",

@@ -15,7 +15,7 @@ from tests.clouds import KINDS
 from tests.clouds.guests import CLIENT_ADDRESS
 from tests.clouds.web import Response, Server
 from tests.front.kit import plant
-from tests.kit import assert_nothing_left, until
+from tests.kit import assert_nothing_left, cluster_class, until
 
 HOME, HOTEL, COLLEAGUE, OFFICE = CLIENT_ADDRESS, "198.51.100.1", "198.51.100.2", "192.0.2.9"
 
@@ -77,5 +77,9 @@ def test_the_firewall_follows_this_computer_to_another_network(cloud, launch, ch
         until(lambda: admitted(cloud) == {HOTEL})
         until(lambda: client.status == "running" and client.scheduler_comm is not before)
         assert client.submit(sum, [1, 2]).result() == 3
-    cluster.close()
+    cluster.detach()
+
+    checkip.answer = COLLEAGUE
+    cloud.move_client(COLLEAGUE)
+    cluster_class(cloud).from_name(cluster.name, progress="none").shutdown()
     assert_nothing_left(cloud)

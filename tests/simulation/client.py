@@ -14,6 +14,7 @@ from dask_vmprovider.errors import LeakError, PermissionDeniedError, TransientEr
 from dask_vmprovider.session import close
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.listener import Listener
+from dask_vmprovider.transport.dialers import Dialer
 from tests.simulation.kernel import Computer, Condition
 
 LATENCY = 0.2
@@ -40,6 +41,8 @@ class Hub:
     """Stands in for ``HubClient``."""
 
     port = 8788
+    failure = None
+    dialer = Dialer()
 
     def __init__(self, client, address):
         self.host = address

@@ -9,7 +9,7 @@ from tests.clouds.system import network
 from tests.clouds.web import Server
 from tests.kit import assert_nothing_left
 from tests.network.proxy import Proxy
-from tests.system.test_boot import PATIENT, TASKS, check_versions
+from tests.system.test_boot import HEAVY, PATIENT, TASKS, check_versions
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3000)]
 
@@ -34,6 +34,7 @@ def test_an_image_holds_no_secret_and_computes_with_no_route_to_an_index(
     monkeypatch.setenv("PIP_INDEX_URL", f"http://jo:hunter2-index@{index.address}/simple")
     server_context(tmp_path)
     common = {**PATIENT, "extra_bootstrap": LINES, "package_sync_only": ["pandas", "ledger"]}
+    common["package_sync_ignore"] = HEAVY
     secrets = {"env_vars": {"TOKEN": "hunter2-variable"}, "vm_proxy": proxy.url}
     image = user.bake(cloud, "offline", **common, **secrets, vm_ca_file=str(tmp_path / "ca.pem"))
     proxy.close()

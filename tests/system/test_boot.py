@@ -32,6 +32,8 @@ TAKE_NOTES = [
     "systemctl is-enabled apt-daily.timer apt-daily-upgrade.timer || true",
 ]
 PATIENT = {"boot_timeout": "20 minutes", "start_timeout": "20 minutes"}
+HEAVY = ["awscrt", "boto*", "google*", "py-rattler", "uv", "rich", "pygments", "cryptography"]
+"""An emulated guest takes minutes to unpack these."""
 OPTIONS = {
     **PATIENT,
     "n_workers": 1,
@@ -136,17 +138,7 @@ def test_bare_guests_run_the_clients_code_and_power_off_when_it_dies(cloud, user
     install = f"NEEDRESTART_SUSPEND=1 apt-get -qq install {image.APT_PACKAGE}"
     lines = [*TAKE_NOTES, "apt-get -qq update", install, image.APT_PACKAGE]
     options = {**OPTIONS, "extra_bootstrap": [*lines, "cloud-init schema --system"]}
-    # An emulated guest takes minutes to unpack these.
-    options["package_sync_ignore"] = [
-        "awscrt",
-        "boto*",
-        "google*",
-        "py-rattler",
-        "uv",
-        "rich",
-        "pygments",
-        "cryptography",
-    ]
+    options["package_sync_ignore"] = HEAVY
     tasks = {
         "update": ("worker", "shell", UPDATE),
         **TASKS,

@@ -66,10 +66,13 @@ def start(python: str, store: Path | None, delay: float = 0) -> None:
         process.wait()
 
 
-def stop() -> None:
+def stop(after: float = 0) -> None:
     """A compiler would put folders back that an uninstall has removed."""
+    deadline = time.monotonic() + after
     while _running:
         process = _running.pop()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(deadline - time.monotonic())
         process.kill()
         process.wait()
 

@@ -10,7 +10,6 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
 from typing import Any, Mapping, Sequence
 
 from ..steps import Context, Failure, Runtime
@@ -19,6 +18,8 @@ from .tools import Tools
 
 FORMAT = 1
 _FOLDER = "opt/dask-vm/image"
+_COMPILE_SECONDS = 90
+"""What is used most comes first, and each VM does the rest in the background."""
 _KEPT = ("env", "install/python", "install/uv-*", "install/micromamba-*")
 _SAYS_WHENCE = ("lib/*/site-packages/*.dist-info/direct_url.json", "conda-meta/*")
 
@@ -48,9 +49,8 @@ def _save_packages(tools: Tools, secrets: Sequence[str], salt: str) -> dict[str,
     local = {each["name"] for each in tools.target["packages"] if _is_local(each)}
     python = packages.install(tools, without=local).python
     tools.context.log("Compiling the packages.")
-    # Its status is ignored, since some packages hold files that are not meant to compile.
-    flags = ["-qq", "-j0", "-x", "/tests?/", "--invalidation-mode", "checked-hash"]
-    subprocess.call([python, "-m", "compileall", *flags, str(prefix / "lib")])
+    bytecode.start(python, None)
+    bytecode.stop(after=_COMPILE_SECONDS)
     for compiled in list(prefix.rglob("__pycache__/*")):
         if not (compiled.parents[1] / f"{compiled.name.partition('.')[0]}.py").exists():
             compiled.unlink()
