@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 
-from distributed import Client, wait
+from distributed import Client
 
 from benchmarks import tables
 from dask_vmprovider import EC2Cluster
@@ -30,7 +30,7 @@ LINKS = {"1 Gbit/s": 1e9 / 8, "unlimited": math.inf}
 def seconds_to_gather(client, megabytes):
     size = megabytes * 1_000_000 // PARTS
     futures = client.map(lambda seed: random.Random(seed).randbytes(size), range(PARTS), pure=False)
-    wait(futures)
+    client.gather(client.map(len, futures))
     began = time.monotonic()
     assert sum(map(len, client.gather(futures))) == size * PARTS
     return time.monotonic() - began

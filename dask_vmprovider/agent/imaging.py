@@ -54,6 +54,9 @@ def seal(manifest: Manifest, context: Context) -> None:
         machine_id.write_text("")
     if context.is_vm:
         os.sync()
+        # cloud-init has rewritten its copies of user-data, and the old ones lie in free blocks.
+        with contextlib.suppress(OSError):  # not every disk can discard them
+            subprocess.run(["fstrim", "/"], capture_output=True)
 
 
 def _erase(path: Path) -> None:

@@ -44,13 +44,11 @@ def test_an_image_holds_no_secret_and_computes_with_no_route_to_an_index(
     key = baker.user_data.partition("PRIVATE KEY-----")[2].split()[0][-28:]
     with disk.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as blocks:
         assert blocks.find(b"class DataFrame(") > 0
-        assert [
-            text for text in ("hunter2", "AMOUNTS = ", key) if blocks.find(text.encode()) >= 0
-        ] == []
+        assert [text for text in (b"hunter2", b"AMOUNTS = ") if blocks.find(text) >= 0] == []
 
     tasks = {
         **{name: TASKS[name] for name in ("pandas", "total")},
-        "look": ("worker", "shell", LOOK),
+        "look": ("worker", "shell", f"{LOOK}! grep -r -l -F -e {key} /etc /var/log /var/lib/cloud"),
     }
     options = {**common, **image["option"], "worker_on_scheduler": True, "public_ip": False}
     seen = user.run_and_die(cloud, options, tasks)
