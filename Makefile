@@ -14,12 +14,13 @@ demo: $(READY)
 test: $(READY)
 	$(PYTEST)
 
-# Needs root on Debian or Ubuntu, to install QEMU and Chromium and to make network namespaces.
+# Needs root on Debian or Ubuntu, to install QEMU, Squid and Chromium and to make network namespaces.
 test-full: $(READY)
 	command -v chromium || (apt-get update && apt-get install -y chromium)
 	$(BIN)/python -m tests.clouds.system
+	$(PYTEST) -n 2 -m "not live and not two_guests" tests/system
+	$(PYTEST) -n 0 -m two_guests tests/system
 	$(PYTEST) -m "not live" --ignore tests/system
-	$(BIN)/python -m pytest -q -m "not live" tests/system
 
 lint: $(READY)
 	$(BIN)/ruff check

@@ -22,7 +22,10 @@ def bake(call: Invocation, name: str | None, as_json: bool) -> None:
     Clusters that start from it install only what has changed since, so they need no way out.
     """
     image = call.manager.bake(name)
-    _show([image], as_json)
+    if as_json:
+        output.as_json(image)
+    else:
+        _show([image])
     (key, value), *_ = image.option.items()
     output.say(f"Start from it with {call.cloud.cluster_class.__name__}({key}={value!r}).")
 
@@ -39,14 +42,13 @@ def images(call: Invocation, doomed: tuple[str, ...], yes: bool, as_json: bool) 
         return output.as_json(deleted) if as_json else output.say("Deleted.")
     if yes:
         raise click.UsageError("--yes goes with --delete.")
-    if (found := call.manager.images()) or as_json:
-        return _show(found, as_json)
-    return output.say("No image has been baked here.")
-
-
-def _show(found: Sequence[Image], as_json: bool) -> None:
+    found = call.manager.images()
     if as_json:
         return output.as_json(found)
+    return _show(found) if found else output.say("No image has been baked here.")
+
+
+def _show(found: Sequence[Image]) -> None:
     rows = (
         (
             *(each.name, each.state, each.architecture, output.span(time.time() - each.created)),
@@ -55,4 +57,4 @@ def _show(found: Sequence[Image], as_json: bool) -> None:
         )
         for each in found
     )
-    return output.table(("NAME", "STATE", "ARCH", "AGE", "SIZE", "MONTHLY", "OWNER", "ID"), rows)
+    output.table(("NAME", "STATE", "ARCH", "AGE", "SIZE", "MONTHLY", "OWNER", "ID"), rows)

@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 
 from dask_vmprovider._support.files import read_text
-from dask_vmprovider.agent.clouds.gce import ROOT, ComputeEngine
 from dask_vmprovider.errors import ConfigurationError, CredentialsError, TransientError
 from dask_vmprovider.gcp.options import GCPOptions
 from dask_vmprovider.gcp.parsers import CLOUD_PLATFORM
@@ -91,6 +90,8 @@ def _choose_project(options: GCPOptions, project: str | None) -> str:
 def log_in_as_vm(options: GCPOptions) -> Login:
     """google-auth's own class fixes the metadata host on import, which may have been too early."""
     from google.auth.credentials import Credentials
+
+    from dask_vmprovider.agent.clouds.gce import ROOT, ComputeEngine
 
     metadata = ComputeEngine({})
 

@@ -9,13 +9,19 @@ import time
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from dask_vmprovider._support.lazy import Module
 from dask_vmprovider.environment import Environment
-from dask_vmprovider.environment.client import OUR_MODULE
-from dask_vmprovider.environment.sources import listed
-from dask_vmprovider.environment.watch import Watch
 from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.session import notices
+
+if TYPE_CHECKING:
+    from dask_vmprovider.environment import client, sources, watch
+else:
+    client, sources, watch = (
+        Module(f"dask_vmprovider.environment.{name}") for name in ("client", "sources", "watch")
+    )
 
 _script: ContextVar[Path | None] = ContextVar("script", default=None)
 
@@ -37,7 +43,7 @@ class LocalCode:
         """The program may have moved on by the time of a ``sync()``."""
         self.sent: Environment | None = None
         self._options = options
-        self._watch: Watch | None = None
+        self._watch: watch.Watch | None = None
         self._has_warned = False
         self._submissions = 0
         self._lock = threading.RLock()
@@ -50,9 +56,9 @@ class LocalCode:
             for name, path in sent.working_files.items()
             if "/." not in f"/{os.path.dirname(name)}"
         ]
-        watch = Watch([*sent.sources.values(), *named], began, self._is_sendable)
+        watching = watch.Watch([*sent.sources.values(), *named], began, self._is_sendable)
         with self._lock:
-            self.sent, self._watch, self._has_warned = sent, watch, False
+            self.sent, self._watch, self._has_warned = sent, watching, False
 
     def changes(self) -> list[Path]:
         with self._lock:
@@ -76,7 +82,8 @@ class LocalCode:
         if names:
             notices.warn(
                 f"Your code or files have changed since they were sent at {sent_at}: "
-                f"{listed(names)}. Tasks use the old copy until you call sync() on the cluster."
+                f"{sources.listed(names)}. Tasks use the old copy until you call sync() on the "
+                "cluster."
             )
 
     def _is_sendable(self, module: str) -> bool:
@@ -86,6 +93,6 @@ class LocalCode:
             sends_modules
             and options.package_sync is not False
             and self.script is None
-            and module not in (OUR_MODULE, "__mp_main__")
+            and module not in (client.OUR_MODULE, "__mp_main__")
             and not options.ignores(module)
         )

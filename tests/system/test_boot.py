@@ -132,6 +132,7 @@ def last_consoles(cloud):
 
 
 @pytest.mark.parametrize("cloud", ["ec2"], indirect=True)
+@pytest.mark.two_guests
 def test_bare_guests_run_the_clients_code_and_power_off_when_it_dies(cloud, user):
     cloud.host.units["hold-apt-locks.service"] = HOLD_APT_LOCKS
     # needrestart gets its turn in UPDATE, and is slow to emulate.
@@ -165,6 +166,7 @@ def test_bare_guests_run_the_clients_code_and_power_off_when_it_dies(cloud, user
 
 
 @pytest.mark.parametrize("cloud", ["gce"], indirect=True)
+@pytest.mark.two_guests
 def test_a_container_runs_the_clients_code_with_extra_packages(cloud, user, tmp_path):
     modules = [user.project / "beside.py", user.project / "library" / "src" / "ledger"]
     options = {
@@ -193,6 +195,7 @@ def test_a_container_runs_the_clients_code_with_extra_packages(cloud, user, tmp_
 
 
 @pytest.mark.parametrize("cloud", ["ec2"], indirect=True)
+@pytest.mark.two_guests
 def test_a_batch_runs_in_a_container_and_its_files_come_back(cloud, user, tmp_path):
     (tmp_path / "job.sh").write_text(
         "echo \"$1 $PLACE\"\npython -c \"open('out', 'wb').write(bytes(1_000_000))\"\n"
