@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-import ssl
-from pathlib import Path
 
 from . import apt
-from .install.tools import write_private
+from .install.tools import with_system_authorities, write_private
 from .protocol import VMNetwork
 from .steps import Context
 
@@ -31,18 +29,13 @@ def configure(network: VMNetwork, own_address: str, context: Context) -> dict[st
         env = {"http_proxy": network["proxy"], "https_proxy": network["proxy"], "no_proxy": direct}
         env.update({name.upper(): value for name, value in env.items()})
     if "authorities" in network:
-        env.update(dict.fromkeys(_TRUST_VARIABLES, _bundle(network["authorities"], context)))
+        text = with_system_authorities(network["authorities"])
+        bundle = write_private(context.home / "authorities.pem", text)
+        env.update(dict.fromkeys(_TRUST_VARIABLES, bundle))
     os.environ.update(env)
     if env and context.is_vm:
         _tell_system(network, env, context)
     return env
-
-
-def _bundle(authorities: str, context: Context) -> str:
-    paths = [ssl.get_default_verify_paths().cafile, "/etc/ssl/certs/ca-certificates.crt"]
-    system = [Path(path) for path in paths if path and os.path.isfile(path)]
-    text = "\n".join([*(path.read_text("utf-8") for path in system[:1]), authorities])
-    return write_private(context.home / "authorities.pem", text)
 
 
 def _tell_system(network: VMNetwork, env: dict[str, str], context: Context) -> None:

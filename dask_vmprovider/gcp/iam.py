@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dask_vmprovider.errors import APIDisabledError
+from dask_vmprovider.gcp.api import Api
 from dask_vmprovider.gcp.errors import NotFoundError
 from dask_vmprovider.gcp.lookups import Project
 from dask_vmprovider.gcp.tpu import catalog as tpu_catalog
@@ -123,9 +124,7 @@ def missing(project: Project, shape: Shape, *, firewall: bool) -> list[str]:
     asked[project.host] = asked.get(project.host, set()) | on_network
     held: set[str] = set()
     for each, names in asked.items():
-        method = "cloudresourcemanager:projects.testIamPermissions"
-        reply = api.call(method, resource=each, body={"permissions": sorted(names)})
-        held.update(reply.get("permissions", ()))
+        held |= granted(api, each, names)
     if ACT_AS in needed - held and _may_act_as(project):
         held.add(ACT_AS)
     return sorted(needed - held)
@@ -133,12 +132,18 @@ def missing(project: Project, shape: Shape, *, firewall: bool) -> list[str]:
 
 def missing_to_bake(project: Project) -> list[str]:
     """Nothing, where the project cannot be asked."""
-    needed, method = needed_for("bake"), "cloudresourcemanager:projects.testIamPermissions"
+    needed = needed_for("bake")
     try:
-        reply = project.api.call(method, resource=project.id, body={"permissions": sorted(needed)})
+        return sorted(needed - granted(project.api, project.id, needed))
     except APIDisabledError:
         return []
-    return sorted(needed - {*reply.get("permissions", ())})
+
+
+def granted(api: Api, project: str, permissions: set[str]) -> set[str]:
+    """Those of them that the caller has on the whole project."""
+    method = "cloudresourcemanager:projects.testIamPermissions"
+    reply = api.call(method, resource=project, body={"permissions": sorted(permissions)})
+    return set(reply.get("permissions", ()))
 
 
 def _may_act_as(project: Project) -> bool:

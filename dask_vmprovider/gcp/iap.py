@@ -14,7 +14,7 @@ from dask_vmprovider.errors import NetworkError, PermissionDeniedError, VMProvid
 from dask_vmprovider.gcp import iap_stream
 from dask_vmprovider.gcp.api import Api
 from dask_vmprovider.gcp.auth import LOG_IN
-from dask_vmprovider.gcp.iam import USE_TUNNEL
+from dask_vmprovider.gcp.iam import USE_TUNNEL, granted
 from dask_vmprovider.gcp.iap_stream import Closed, Stream
 from dask_vmprovider.gcp.websocket import NotUpgraded, WebSocket
 from dask_vmprovider.options.proxies import Proxy
@@ -68,10 +68,9 @@ class IdentityAwareProxy:
         return ""
 
     def _lacks_permission(self) -> bool:
-        api, method = self._api(), "cloudresourcemanager:projects.testIamPermissions"
+        api = self._api()
         with contextlib.suppress(VMProviderError):
-            reply = api.call(method, resource=api.project, body={"permissions": [USE_TUNNEL]})
-            return not reply.get("permissions")
+            return not granted(api, api.project, {USE_TUNNEL})
         return False
 
     def _connect(

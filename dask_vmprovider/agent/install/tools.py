@@ -45,6 +45,12 @@ def write_private(path: Path, text: str) -> str:
     return str(path)
 
 
+def with_system_authorities(pem: str) -> str:
+    paths = [ssl.get_default_verify_paths().cafile, "/etc/ssl/certs/ca-certificates.crt"]
+    system = [Path(path) for path in paths if path and os.path.isfile(path)]
+    return "\n".join([*(path.read_text("utf-8") for path in system[:1]), pem])
+
+
 class Tools:
     def __init__(self, spec: Mapping[str, Any], context: Context, shared: bool = True) -> None:
         self.spec = spec
@@ -116,10 +122,8 @@ class Tools:
         """The system's authorities and the client's, if the client has its own."""
         if "certificates" not in self.spec:
             return None
-        paths = [ssl.get_default_verify_paths().cafile, "/etc/ssl/certs/ca-certificates.crt"]
-        system = [Path(path) for path in paths if path and os.path.isfile(path)]
-        files = [*system[:1], self.context.fetch(self.spec["certificates"]["file"])]
-        return self.write("authorities.pem", "\n".join(f.read_text("utf-8") for f in files))
+        own = self.context.fetch(self.spec["certificates"]["file"]).read_text("utf-8")
+        return self.write("authorities.pem", with_system_authorities(own))
 
     @cached_property
     def uv(self) -> str:
