@@ -13,9 +13,10 @@ from benchmarks import tables
 BASELINE = "import distributed"
 SDKS = {
     "aws": {"boto3", "botocore"},
+    "azure": {"azure", "msal"},
     "gcp": {"google", "googleapiclient", "google_auth_httplib2", "httplib2"},
 }
-CLASSES = {"aws": "EC2Cluster", "gcp": "GCPCluster"}
+CLASSES = {"aws": "EC2Cluster", "azure": "AzureVMCluster", "gcp": "GCPCluster"}
 MOST = 1.2
 
 _PROGRAM = """
@@ -42,10 +43,10 @@ def measure(statement):
 
 def foreign(cloud, modules):
     """Those of the modules that are another cloud's: its SDK, or our code for it."""
-    (other,) = SDKS.keys() - {cloud}
     return [
         name
         for name in modules
+        for other in SDKS.keys() - {cloud}
         if name.partition(".")[0] in SDKS[other] or name.startswith(f"dask_vmprovider.{other}")
     ]
 
@@ -75,7 +76,7 @@ def main():
             "processor": f"{median(each, 'processor') * 1000:.0f} ms",
             "ratio": f"{ratios[each]:.2f}x",
             "modules": len(loaded[each]),
-            "the other cloud's": strays.get(each, ""),
+            "other clouds'": strays.get(each, ""),
         }
         for each in clouds
     ]
@@ -84,7 +85,7 @@ def main():
     tables.verdicts(
         [
             (f"at most {MOST}x `{BASELINE}`", f"{worst:.2f}x", worst <= MOST),
-            ("no module of the other cloud's", most_strays, not most_strays),
+            ("no module of other clouds'", most_strays, not most_strays),
         ]
     )
     tables.hardware()

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from dask_vmprovider import errors
+from dask_vmprovider import clouds, errors
 from dask_vmprovider._support.lazy import exports
 
 if TYPE_CHECKING:
@@ -32,9 +32,12 @@ __all__ = [
 __getattr__ = exports(
     __name__,
     {
-        **dict.fromkeys(("EC2Cluster", "EC2Scheduler", "EC2Worker"), ".aws.cluster"),
-        **dict.fromkeys(("GCPCluster", "GCPScheduler", "GCPWorker"), ".gcp.cluster"),
-        "LocalVMCluster": ".local.cluster",
+        **{
+            clouds.cluster_name(cloud.section): cloud.cluster_path.partition(":")[0]
+            for cloud in clouds.CLOUDS
+        },
+        **dict.fromkeys(("EC2Scheduler", "EC2Worker"), ".aws.cluster"),
+        **dict.fromkeys(("GCPScheduler", "GCPWorker"), ".gcp.cluster"),
         "Manager": ".manage",
         "function": ".remote_function",
         "VMCluster": ".cluster.core",

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
 
-from dask_vmprovider.errors import ConfigurationError
+from dask_vmprovider.errors import ConfigurationError, VMProviderError
 from dask_vmprovider.model import VM, ClusterIdentity, Group, Offering, Price, Shape
 
 T = TypeVar("T")
@@ -141,6 +141,17 @@ class Admission(Protocol):
         """
 
 
+@runtime_checkable
+class AutoShutdown(Protocol):
+    """For VMs that are billed when powered off, and may not delete themselves."""
+
+    def postpone_shutdown(self, vms: Sequence[VM]) -> float | None:
+        """Put off the time at which the cloud stops billing them, and return the earliest.
+
+        Called every few minutes. None, with no call to the cloud, if they have no such time.
+        """
+
+
 @dataclass(frozen=True)
 class Image:
     """A machine image that ``bake`` has made."""
@@ -191,6 +202,14 @@ class Finding:
     passed: bool
     detail: str
     fix: str = ""
+
+
+def run_check(check: str, step: Callable[[], str]) -> Finding:
+    """``step`` returns what it found, or raises."""
+    try:
+        return Finding(check, True, step())
+    except VMProviderError as error:
+        return Finding(check, False, error.cause, error.remedy)
 
 
 @runtime_checkable

@@ -76,6 +76,16 @@ CLOUDS = (
         creation_flags=("machine_type", "zone", "tunnel"),
     ),
     Cloud(
+        name="azure",
+        section="azure",
+        options_path="dask_vmprovider.azure.options:AzureOptions",
+        provider_path="dask_vmprovider.azure.provider:AzureProvider",
+        cluster_path="dask_vmprovider.azure.cluster:AzureVMCluster",
+        listed_by=("subscription_id", "resource_group"),
+        account_flags=("subscription", "resource_group"),
+        creation_flags=("vm_size",),
+    ),
+    Cloud(
         name="local",
         section="local",
         options_path="dask_vmprovider.local.options:LocalOptions",

@@ -47,8 +47,8 @@ class TaskCredentials:
 class Provider(Protocol):
     """One cloud, built from its options with no network call.
 
-    Methods block and are thread-safe. Those that teardown uses start no thread, so that they
-    also work at interpreter exit.
+    Methods block and are thread-safe. Those that teardown uses also work at interpreter exit,
+    when no thread can start (``_support.threads.in_parallel`` does).
     They retry passing faults for a short while (``retry.retrying``), and raise only errors of
     ``dask_vmprovider.errors``. Every method works without an earlier ``prepare``, but ``launch``.
     """

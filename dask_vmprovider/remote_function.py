@@ -46,7 +46,7 @@ def function(
     Parameters
     ----------
     cloud
-        "ec2", "gce" or "local".
+        The cloud's name, such as "ec2", "gce" or "local".
     cpu
         The cores of one VM.
     memory

@@ -5,8 +5,12 @@ import typing
 from pathlib import Path
 
 from dask_vmprovider import EC2Cluster, GCPCluster, LocalVMCluster
+from dask_vmprovider.azure import AzureVMCluster
 
-CLASSES = {cls.__name__: cls.options_class for cls in (GCPCluster, EC2Cluster, LocalVMCluster)}
+CLASSES = {
+    cls.__name__: cls.options_class
+    for cls in (GCPCluster, EC2Cluster, AzureVMCluster, LocalVMCluster)
+}
 INTRODUCTION = """\
 # Options
 
@@ -42,13 +46,13 @@ def table(names, options_class):
 
 
 def reference():
-    gcp, ec2, local = (cls.declarations() for cls in CLASSES.values())
+    gcp, ec2, _, local = (cls.declarations() for cls in CLASSES.values())
     shared = [name for name in gcp if ec2.get(name) is gcp[name]]
     sections = {
         "Every cluster": table(
             [name for name in shared if name in local], GCPCluster.options_class
         ),
-        "Both clouds": table(
+        "Every cloud": table(
             [name for name in shared if name not in local], GCPCluster.options_class
         ),
     }
@@ -80,6 +84,8 @@ def section_schema(cls):
         properties[name] = {"description": " ".join(declared.doc.split()), "type": types}
     for word, alias in cls.aliases.items():
         properties[word] = {"description": f"Sets `{alias.target}`."}
+    for name in cls.subsections:
+        properties[name] = {"description": "More of the same options.", "type": ["object", "null"]}
     dashed = {name.replace("_", "-"): each for name, each in properties.items()}
     return {"type": "object", "properties": properties | dashed, "additionalProperties": False}
 

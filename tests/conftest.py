@@ -24,7 +24,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A test that starts clusters runs on one cloud by default, and on both in the full suite."""
+    """A test that starts clusters runs on one cloud by default, and on each in the full suite."""
     if config.option.markexpr != "live":
         items[:] = [item for item in items if not item.get_closest_marker("live")]
     for item in items:

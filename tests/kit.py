@@ -7,7 +7,12 @@ import time
 
 import dask_vmprovider
 
-CLASSES = {"ec2": "EC2Cluster", "gce": "GCPCluster", "local": "LocalVMCluster"}
+CLASSES = {
+    "ec2": "EC2Cluster",
+    "gce": "GCPCluster",
+    "azure": "AzureVMCluster",
+    "local": "LocalVMCluster",
+}
 CHEAP = {
     "bootstrap": False,
     "worker_class": "distributed.Worker",
@@ -16,11 +21,15 @@ CHEAP = {
 }
 """The image's own Python, no nanny and no dashboard: a third of the usual processor time."""
 
-MACHINE_OPTION = {"ec2": "instance_type", "gce": "machine_type"}
-ZONE_OPTION = {"ec2": "availability_zone", "gce": "zone"}
-ZONES = {"ec2": ("us-east-2a", "us-east-2b"), "gce": ("us-central1-a", "us-central1-b")}
-USUAL_TYPE = {"ec2": "m6i.xlarge", "gce": "e2-standard-4"}
-LARGE_TYPE = {"ec2": "m6i.2xlarge", "gce": "e2-standard-8"}
+MACHINE_OPTION = {"ec2": "instance_type", "gce": "machine_type", "azure": "vm_size"}
+ZONE_OPTION = {"ec2": "availability_zone", "gce": "zone", "azure": "zone"}
+ZONES = {
+    "ec2": ("us-east-2a", "us-east-2b"),
+    "gce": ("us-central1-a", "us-central1-b"),
+    "azure": ("eastus-1", "eastus-2"),
+}
+USUAL_TYPE = {"ec2": "m6i.xlarge", "gce": "e2-standard-4", "azure": "Standard_D4s_v5"}
+LARGE_TYPE = {"ec2": "m6i.2xlarge", "gce": "e2-standard-8", "azure": "Standard_D8s_v5"}
 
 
 def kind_of(cloud):

@@ -49,7 +49,11 @@ def test_machine_types_tags_and_regions_are_each_clouds_own():
         (EC2Cluster, {"vm_type": "m6i.large"}, "worker_instance_type"),
         (GCPCluster, {"vm_type": "e2-small"}, "worker_machine_type"),
         (EC2Cluster, {"worker_machine_type": "a"}, "of GCPCluster. Here, use worker_instance_type"),
-        (LocalVMCluster, {"worker_vm_types": ["a"]}, "of EC2Cluster and GCPCluster.$"),
+        (
+            LocalVMCluster,
+            {"worker_vm_types": ["a"]},
+            "of EC2Cluster, GCPCluster and AzureVMCluster.$",
+        ),
         (EC2Cluster, {"cores": 4}, "Use worker_cpu"),
         (EC2Cluster, {"scheduler_disk_size": 60}, "Use filesystem_size"),
         (EC2Cluster, {"worker_cpu": [2, 8]}, "takes no range"),

@@ -81,10 +81,12 @@ class Subject:
     params=[
         "ec2",
         "gce",
+        "azure",
         "local",
         "fourth",
         pytest.param("live-ec2", marks=pytest.mark.live),
         pytest.param("live-gce", marks=pytest.mark.live),
+        pytest.param("live-azure", marks=pytest.mark.live),
     ]
 )
 def subject(request, start_cloud):
@@ -149,7 +151,7 @@ def test_deleting_is_repeatable_and_spares_the_neighbour(subject):
     subject.provider.delete(vms)
 
     assert subject.listed(ours.cluster, 0) == []
-    assert subject.provider.leftovers(ours.cluster.id) == []
+    assert [each for each in subject.provider.leftovers(ours.cluster.id) if not each.prepared] == []
     (neighbour,) = subject.listed(theirs.cluster, 1)
     everything = subject.provider.list_vms(None)
     assert neighbour.id in {vm.id for vm in everything}

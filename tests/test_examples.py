@@ -13,7 +13,7 @@ from tests.docs.kit import blocks
 ROOT = Path(__file__).parents[1]
 SUM = "sum: 49999995000000"
 FROM_THE_IMAGE = {
-    f"DASK_VMPROVIDER__{each}__BOOTSTRAP": "false" for each in ("GCP", "EC2", "LOCAL")
+    f"DASK_VMPROVIDER__{each}__BOOTSTRAP": "false" for each in ("GCP", "EC2", "AZURE", "LOCAL")
 }
 slow = pytest.mark.slow
 
@@ -34,7 +34,12 @@ def run_on(cloud, script, **env):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("cloud", "name"), [("gce", "gcp"), pytest.param("ec2", "ec2", marks=slow)]
+    ("cloud", "name"),
+    [
+        ("gce", "gcp"),
+        pytest.param("ec2", "ec2", marks=slow),
+        pytest.param("azure", "azure_vms", marks=slow),
+    ],
 )
 def test_four_workers_with_every_default(cloud, name):
     assert run_on(cloud, f"examples/{name}.py").splitlines() == [SUM, "VMs that did the work: 4"]
@@ -75,7 +80,9 @@ def test_the_readmes_code_prints_what_it_says(number, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("cloud", "name"), [("gce", "GCPCluster"), ("ec2", "EC2Cluster")])
+@pytest.mark.parametrize(
+    ("cloud", "name"), [("gce", "GCPCluster"), ("ec2", "EC2Cluster"), ("azure", "AzureVMCluster")]
+)
 def test_the_readmes_cloud_example_on_a_new_account(cloud, name):
     (code,) = (block for block in readme_blocks() if "GCPCluster" in block)
     command = [cloud, "--account", "new", "--", "python", "-c", code.replace("GCPCluster", name)]
@@ -88,7 +95,9 @@ def test_the_readmes_cloud_example_on_a_new_account(cloud, name):
 
 
 @slow
-@pytest.mark.parametrize(("cloud", "page"), [("gce", "first-gcp"), ("ec2", "first-ec2")])
+@pytest.mark.parametrize(
+    ("cloud", "page"), [("gce", "first-gcp"), ("ec2", "first-ec2"), ("azure", "first-azure")]
+)
 def test_a_first_cluster_prints_what_its_page_says(cloud, page, tmp_path):
     (code,) = blocks(ROOT / "docs" / f"{page}.md", "python")
     (tmp_path / "first.py").write_text(code)

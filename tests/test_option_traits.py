@@ -18,7 +18,7 @@ from dask_vmprovider.session import recorded_options
 from dask_vmprovider.session.recorded_options import options_of, refuse_unusable, where_to_look
 from tests.kit import cluster_class
 
-EC2, GCP, LOCAL = (clouds.named(name).options_class for name in ("ec2", "gce", "local"))
+EC2, GCP, AZURE, LOCAL = (cloud.options_class for cloud in clouds.CLOUDS)
 LOCATIONS = {EC2: {"region": "us-east-2"}, GCP: {"projectid": "my-project", "zone": "us-east1"}}
 
 
@@ -55,9 +55,11 @@ def started(options_class, **arguments):
 
 
 def test_only_the_registry_names_a_clouds_option_outside_its_folder():
-    own = {*EC2.declarations(), *GCP.declarations()} - {*CloudOptions.declarations()}
+    own = {name for each in (EC2, GCP, AZURE) for name in each.declarations()}
+    own -= {*CloudOptions.declarations()}
     # Also words of the model, which every cloud shares.
     own -= {"zone", "machine_type", "network"}
+    own -= {"tags"}  # Coiled's word, which every cloud takes
     quoted = re.compile(f'"({"|".join(own)})"')
     package = Path(clouds.__file__).parent
     naming = {
@@ -65,7 +67,7 @@ def test_only_the_registry_names_a_clouds_option_outside_its_folder():
         for path in package.rglob("*.py")
         if "agent/clouds" not in path.as_posix() and quoted.search(path.read_text("utf-8"))
     }
-    assert naming == {"aws", "gcp", "clouds.py"}
+    assert naming == {"aws", "azure", "gcp", "clouds.py"}
 
 
 def test_a_cloud_may_call_its_machine_option_anything():

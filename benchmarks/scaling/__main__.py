@@ -57,6 +57,7 @@ def main():
         if library in given.libraries
         for workers in sorted(given.workers)
         for cloud in given.clouds
+        if cloud in LIBRARIES[library].kinds
     ]
     for library in given.libraries:
         LIBRARIES[library].install()

@@ -139,8 +139,8 @@ class _Run:
         return Phase(
             requests=collections.Counter(call.operation for call in calls),
             batched=len(batched),
-            # How GCE and EC2 answer when a rate limit is reached.
-            refused=sum(call.status in (403, 503) for call in calls + batched),
+            # How GCE, Azure and EC2 answer when a rate limit is reached.
+            refused=sum(call.status in (403, 429, 503) for call in calls + batched),
             vms=len(self.cloud.vms),
             seconds=ended and ended - began,
             returned=self.notes[step] - began if step in self.notes else None,

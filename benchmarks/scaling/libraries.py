@@ -9,6 +9,7 @@ import platformdirs
 from uv import find_uv_bin
 
 from tests import kit
+from tests.clouds import KINDS
 
 PEER = "dask-cloudprovider[aws,gcp]==2025.9.0"
 
@@ -16,6 +17,7 @@ PEER = "dask-cloudprovider[aws,gcp]==2025.9.0"
 class Ours:
     name = "dask-vmprovider"
     python = sys.executable
+    kinds = KINDS
 
     def install(self):
         """It is this checkout."""
@@ -24,7 +26,7 @@ class Ours:
         """The class's module and name, and its options."""
         # Workers that are records never join.
         options = kit.CHEAP | {"wait_for_workers": False}
-        return f"dask_vmprovider.{'aws' if kind == 'ec2' else 'gcp'}", kit.CLASSES[kind], options
+        return "dask_vmprovider", kit.CLASSES[kind], options
 
     def scheduler_command(self, cloud):
         """None: the test cloud runs our user-data."""
@@ -36,6 +38,8 @@ class Peer:
     name = "dask-cloudprovider"
     _prefix = platformdirs.user_cache_path("dask-vmprovider-benchmarks") / "peer"
     python = str(_prefix / "bin" / "python")
+    kinds = ("ec2", "gce")
+    """Its Azure class makes each VM, card and address with calls that the test cloud lacks."""
 
     def install(self):
         uv, dask = [find_uv_bin(), "--quiet"], f"distributed=={metadata.version('distributed')}"

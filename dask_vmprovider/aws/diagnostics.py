@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from urllib.parse import quote
 
-from dask_vmprovider.abilities import Finding
+from dask_vmprovider.abilities import Finding, run_check
 from dask_vmprovider.aws import compute
 from dask_vmprovider.aws.api import Api
 from dask_vmprovider.aws.iam import PermissionCheck, sample_request
@@ -19,7 +19,6 @@ from dask_vmprovider.errors import (
     ConfigurationError,
     PermissionDeniedError,
     QuotaError,
-    VMProviderError,
 )
 from dask_vmprovider.model import CLUSTER_LABEL, SCHEDULER, VM, ClusterIdentity, Offering, Shape
 
@@ -48,14 +47,14 @@ class Diagnostics:
 
     def findings(self) -> Iterator[Finding]:
         for check, step in (("credentials", self._credentials), ("API", self._reaches_ec2)):
-            yield (finding := _finding(check, step))
+            yield (finding := run_check(check, step))
             if not finding.passed:
                 return
-        yield _finding("network", self._network)
-        yield _finding("machines", self._machines)
-        yield _finding("permissions", self._permissions)
+        yield run_check("network", self._network)
+        yield run_check("machines", self._machines)
+        yield run_check("permissions", self._permissions)
         if self._chosen:
-            yield _finding("quota", self._quota)
+            yield run_check("quota", self._quota)
 
     def _credentials(self) -> str:
         return f"Logged in as {self._api.call('get_caller_identity', 'sts')['Arn']}."
@@ -126,13 +125,6 @@ class Diagnostics:
         if fixes:
             raise QuotaError(" ".join(said), " ".join(fixes))
         return " ".join(said) or "Unknown: Service Quotas does not give it to these credentials."
-
-
-def _finding(check: str, step: Callable[[], str]) -> Finding:
-    try:
-        return Finding(check, True, step())
-    except VMProviderError as error:
-        return Finding(check, False, error.cause, error.remedy)
 
 
 def console_url(region: str, cluster_id: str) -> str:

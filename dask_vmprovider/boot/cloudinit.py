@@ -19,6 +19,7 @@ HOME = "/var/lib/dask-vm"
 UNITS = "/etc/systemd/system"
 _TIMER_DELAY = 60  # the agent goes first, since it can say why
 _STARTER = "dask-vm-start.service"
+_RELEASE = "dask-vm-release.service"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -89,7 +90,26 @@ class Boot:
             ],
             "runcmd": [start],
         }
-        return "#cloud-config\n" + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=1000)
+        return _dump(config)
+
+
+def with_release(user_data: str, script: str) -> str:
+    """For a cloud that bills a VM which is off: run this Python before it powers itself off."""
+    config = yaml.safe_load(user_data) or {}
+    files = config.setdefault("write_files", [])
+    for file in files:
+        if file["path"].endswith(".timer"):
+            file["content"] = file["content"].replace("systemd-poweroff.service", _RELEASE)
+    files += [
+        _file(f"{HOME}/release.py", script, "0600"),
+        _file(f"{UNITS}/{_RELEASE}", template(_RELEASE), "0644"),
+        _file(f"{UNITS}/dask-vm.service.d/release.conf", template("dask-vm-release.conf"), "0644"),
+    ]
+    return _dump(config)
+
+
+def _dump(config: dict[str, Any]) -> str:
+    return "#cloud-config\n" + yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=1000)
 
 
 def _start_early(start: list[str]) -> list[list[str]]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import quote
 
-from dask_vmprovider.abilities import Finding
+from dask_vmprovider.abilities import Finding, run_check
 from dask_vmprovider.errors import (
     ConfigurationError,
     PermissionDeniedError,
@@ -27,10 +27,7 @@ def diagnose(open_project: Callable[[], Project]) -> list[Finding]:
     findings: list[Finding] = []
 
     def check(name: str, look: Callable[[Project], str]) -> bool:
-        try:
-            findings.append(Finding(name, True, look(open_project())))
-        except VMProviderError as error:
-            findings.append(Finding(name, False, error.cause, error.remedy))
+        findings.append(run_check(name, lambda: look(open_project())))
         return findings[-1].passed
 
     # The others would only repeat a failure of these two.

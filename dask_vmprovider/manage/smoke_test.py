@@ -33,7 +33,7 @@ _MINUTES = 25
 """The VMs end themselves after this, whatever becomes of this process."""
 _BILLED_HOURS = (_MINUTES + 1) / 60
 _ADDRESS_AN_HOUR = 0.005
-"""What both clouds ask for a public address, which a plan's price leaves out."""
+"""What the clouds ask for a public address, which a plan's price leaves out."""
 _TASK_SECONDS = 120
 _FIXED = {"n_workers": 1, "wait_for_workers": True, "max_lifetime": _MINUTES * 60}
 _PACKAGES = ("dask-vmprovider", "dask", "distributed")

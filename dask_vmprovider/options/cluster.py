@@ -331,7 +331,7 @@ class Options(EnvironmentOptions):
         role = next((each for each in _ROLES if word.startswith(each)), "")
         is_type = re.fullmatch(clouds.TRAITS_BY_NAME["lists_machine_types"], word)
         here = f" Here, use {role}{types[0]}." if is_type and types else ""
-        return f"It is an option of {' and '.join(others)}.{here}"
+        return f"It is an option of {' and '.join(', '.join(others).rsplit(', ', 1))}.{here}"
 
     def as_arguments(self) -> dict[str, Any]:
         arguments = super().as_arguments()

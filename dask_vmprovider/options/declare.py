@@ -112,6 +112,8 @@ class Declared:
 
     section: ClassVar[str]
     """The key under ``vmprovider:``."""
+    subsections: ClassVar[tuple[str, ...]] = ()
+    """Keys under that one, whose entries are options too."""
     aliases: ClassVar[Mapping[str, Alias]] = {}
 
     def __post_init__(self) -> None:
@@ -142,7 +144,8 @@ class Declared:
     def load(cls, arguments: Mapping[str, Any]) -> Self:
         declared = cls.declarations()
         values: dict[str, Any] = {}
-        for source in (*sources.configured(cls.section, _sections(Declared)), Source(arguments)):
+        configured = sources.configured(cls.section, _sections(Declared), cls.subsections)
+        for source in (*configured, Source(arguments)):
             given = cls._read(source)
             values = {k: v for k, v in values.items() if declared[k].narrows not in given} | given
         return cls._of(values)

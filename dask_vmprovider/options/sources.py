@@ -47,7 +47,9 @@ class _Reading(NamedTuple):
     written: Any
 
 
-def configured(section: str, sections: Collection[str]) -> Iterator[Source]:
+def configured(
+    section: str, sections: Collection[str], subsections: Collection[str] = ()
+) -> Iterator[Source]:
     """A section's settings, weakest source first. ``sections`` are all that some class reads."""
     # Dask reads its variables once, at import; a notebook often sets them later.
     variables = dask.config.collect_env(os.environ)
@@ -55,18 +57,32 @@ def configured(section: str, sections: Collection[str]) -> Iterator[Source]:
         headings.check(config, sections)
     documents = _documents() if {NAMESPACE, LEGACY_NAMESPACE} & dask.config.config.keys() else []
     for namespace in (LEGACY_NAMESPACE, NAMESPACE):
-        heading = f"{namespace}.{section}"
-        readings = [
-            _Reading(path, *(_section(each, namespace, section) for each in both))
-            for path, *both in documents
-        ]
-        from_variables = _as_exported(_section(variables, namespace, section), heading)
-        unchosen = _others_defaults(namespace, section, readings)
-        passed_over = {*map(_plain, from_variables), *unchosen}
-        current = _section(dask.config.config, namespace, section)
-        settings = {key: each for key, each in current.items() if _plain(key) not in passed_over}
-        yield _from_files(settings, heading, readings)
-        yield Source(from_variables, heading, files=None)
+        paths = (*(f"{section}.{each}" for each in subsections), section)
+        pairs = [_sources(namespace, path, documents, variables, subsections) for path in paths]
+        yield from (from_files for from_files, _ in pairs)
+        yield from (from_variables for _, from_variables in pairs)
+
+
+def _sources(
+    namespace: str,
+    section: str,
+    documents: list[_Reading],
+    variables: Mapping[str, Any],
+    subsections: Collection[str],
+) -> tuple[Source, Source]:
+    heading = f"{namespace}.{section}"
+    readings = [
+        _Reading(path, *(_section(each, namespace, section) for each in both))
+        for path, *both in documents
+    ]
+    exported = _as_exported(_section(variables, namespace, section), heading)
+    from_variables = {key: each for key, each in exported.items() if key not in subsections}
+    unchosen = _others_defaults(namespace, section, readings)
+    current = _section(dask.config.config, namespace, section)
+    nested = (key for key in subsections if isinstance(current.get(key), Mapping))
+    passed_over = {*map(_plain, from_variables), *unchosen, *nested}
+    settings = {key: each for key, each in current.items() if _plain(key) not in passed_over}
+    return _from_files(settings, heading, readings), Source(from_variables, heading, files=None)
 
 
 def _plain(key: object) -> str:
@@ -78,9 +94,9 @@ def _prefix(heading: str) -> str:
 
 
 def _section(config: Any, namespace: str, section: str) -> Mapping[str, Any]:
-    sections = config.get(namespace) if isinstance(config, Mapping) else None
-    found = sections.get(section) if isinstance(sections, Mapping) else None
-    return found if isinstance(found, Mapping) else {}
+    for key in (namespace, *section.split(".")):
+        config = config.get(key) if isinstance(config, Mapping) else None
+    return config if isinstance(config, Mapping) else {}
 
 
 def _documents() -> list[_Reading]:

@@ -23,6 +23,7 @@ from dask_vmprovider.options.cluster import Options
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import (
     admission,
+    auto_shutdown,
     checkpoints,
     close,
     endings,
@@ -95,6 +96,7 @@ def attach(session: Session) -> None:
             _await_hub(session, has_caught_up)
         if session.role is Role.ATTACHED:
             forwarding.take_over(session)
+            auto_shutdown.follow(session)
     except BaseException:
         close.abandon(session)
         raise

@@ -13,7 +13,15 @@ from dask_vmprovider.agent import protocol
 from dask_vmprovider.controller import events
 from dask_vmprovider.controller.endings import ended_because, of_error
 from dask_vmprovider.errors import ClusterEndedError, LeakError, VMProviderError
-from dask_vmprovider.session import checkpoints, endings, forwarding, last_logs, notices, teardown
+from dask_vmprovider.session import (
+    auto_shutdown,
+    checkpoints,
+    endings,
+    forwarding,
+    last_logs,
+    notices,
+    teardown,
+)
 from dask_vmprovider.session.core import Session
 from dask_vmprovider.session.phase import Phase
 
@@ -43,7 +51,7 @@ def abandon(session: Session) -> None:
 
 def detach(session: Session, for_good: bool = True) -> None:
     """Let go once nothing is half done. ``for_good`` lets it outlive ``no_client_timeout``."""
-    control, lapse = session.control, None
+    control, lapses = session.control, []
     try:
         if session.phase.is_up and not (control.ended or control.status().paused):
             if for_good:
@@ -51,7 +59,9 @@ def detach(session: Session, for_good: bool = True) -> None:
             if control.status().leads or control.status().open_commands:
                 control.flush()
                 await_settled(session)
-            lapse = forwarding.hand_off(session)
+            lapses.append(forwarding.hand_off(session))
+            if for_good:
+                lapses.append(auto_shutdown.hand_off(session))
     except VMProviderError:
         if not (control.ended or control.status().paused):  # or there is nothing to hand over
             raise
@@ -61,7 +71,7 @@ def detach(session: Session, for_good: bool = True) -> None:
                 checkpoints.save(session)
         finally:
             abandon(session)
-    if lapse:
+    for lapse in filter(None, lapses):
         notices.warn(lapse)
 
 

@@ -87,7 +87,7 @@ class Fitter:
             return None
 
     def _try(self, scheduler: GroupSpec, workers: GroupSpec, wanted: int) -> Fit:
-        workers = self._permitted(workers)
+        workers = self._with_room_first(self._permitted(workers))
         scheduler = self._permitted(scheduler).beside(workers)
         roam = self._options.roams
         size = -1
@@ -111,6 +111,18 @@ class Fitter:
         kept = [o for o in spec.offerings if allowed is None or o.machine_type in allowed]
         # A cluster that starts with no workers keeps their machines, for the cloud to refuse.
         return dataclasses.replace(spec, offerings=kept) if kept else spec
+
+    def _with_room_first(self, spec: GroupSpec) -> GroupSpec:
+        """A default that lists several types need not begin with one that has no quota."""
+        shape = spec.group.shape
+
+        def is_out(offering: Offering) -> bool:
+            markets = offerings.rank([offering], shape, None, roam=True)
+            return not any(self._take(dict(self._free), each, shape, 1) for each in markets)
+
+        if len(shape.machine_types) < 2 or not self._options.has_default_machine(WORKER):
+            return spec
+        return dataclasses.replace(spec, offerings=sorted(spec.offerings, key=is_out))
 
     def _take(self, free: dict[str, float], offering: Offering, shape: Shape, most: int) -> int:
         allowed = self._allowance.machine_types

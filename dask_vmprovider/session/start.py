@@ -27,6 +27,7 @@ from dask_vmprovider.placement import offerings
 from dask_vmprovider.provider import Provider
 from dask_vmprovider.session import (
     admission,
+    auto_shutdown,
     bytecode,
     checkpoints,
     close,
@@ -93,6 +94,7 @@ def _start(session: Session) -> None:
         hub = _deliver(session, launched)
         session.control.send(events.Connect(hub.host))
         admission.follow(session)
+        auto_shutdown.follow(session)
         # By now listings show both of two clusters that started at the same moment.
         with contextlib.suppress(TransientError):
             founding.refuse_name_in_use(session, Deadline(_SECOND_LOOK_SECONDS))

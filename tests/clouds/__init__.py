@@ -1,10 +1,10 @@
-"""Strict stand-ins for EC2 and Compute Engine, reached through the real SDKs over HTTP."""
+"""Strict stand-ins for the clouds, reached through the real SDKs over HTTP."""
 
 import importlib
 
-KINDS = ("ec2", "gce")
+KINDS = ("ec2", "gce", "azure")
 
 
 def make_cloud(kind, **settings):
-    """A test cloud, to be used as a context manager. Importing one never loads the other."""
+    """A test cloud, to be used as a context manager. Importing one never loads another."""
     return importlib.import_module(f"tests.clouds.{kind}").create(**settings)

@@ -14,7 +14,7 @@ from tests.clouds.faults import Fault
 def parse_arguments(words):
     parser = argparse.ArgumentParser(
         prog="python -m tests.clouds",
-        usage="%(prog)s {ec2,gce} [--fault SPEC]... [--guest KIND] [--account KIND] -- COMMAND...",
+        usage="%(prog)s CLOUD [--fault SPEC]... [--guest KIND] [--account KIND] -- COMMAND...",
         description=__doc__,
     )
     parser.add_argument("cloud", choices=KINDS)

@@ -1,4 +1,4 @@
-"""What the two test clouds share: calls, faults, machines and their guests."""
+"""What the test clouds share: calls, faults, machines and their guests."""
 
 import math
 import threading

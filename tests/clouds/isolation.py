@@ -8,8 +8,18 @@ from pathlib import Path
 from tests.clouds.base import OFFLINE
 from tests.clouds.guests import GUARD
 
-_USERS_OWN = ("AWS_", "CLOUDSDK_", "GOOGLE_", "GCLOUD_", "GCE_", "DASK_")
-_NO_PROXY = {f"DASK_VMPROVIDER__{section}__PROXY": "false" for section in ("EC2", "GCP")}
+_USERS_OWN = (
+    "AWS_",
+    "AZURE_",
+    "IDENTITY_",
+    "MSI_",
+    "CLOUDSDK_",
+    "GOOGLE_",
+    "GCLOUD_",
+    "GCE_",
+    "DASK_",
+)
+_NO_PROXY = {f"DASK_VMPROVIDER__{section}__PROXY": "false" for section in ("EC2", "GCP", "AZURE")}
 
 
 def install_guard():
@@ -29,6 +39,12 @@ def isolated(environ, folder):
         "AWS_CONFIG_FILE": str(folder / "aws-config"),
         "AWS_SHARED_CREDENTIALS_FILE": str(folder / "aws-credentials"),
         "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
+        "AZURE_CONFIG_DIR": str(folder / "azure"),
+        "AZURE_AUTHORITY_HOST": "https://127.0.0.1:1",
+        "AZURE_POD_IDENTITY_AUTHORITY_HOST": "http://127.0.0.1:1",
+        "AZURE_TOKEN_CREDENTIALS": "AzureCliCredential",
+        "DASK_VM_AZURE_URL": "http://127.0.0.1:1",
+        "DASK_VM_AZURE_PRICES_URL": "http://127.0.0.1:1",
         "CLOUDSDK_CONFIG": str(folder / "gcloud"),
         "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": "http://127.0.0.1:1/compute/v1/",
         **{

@@ -97,7 +97,9 @@ def test_a_controller_that_is_killed_mid_launch_doubles_and_loses_nothing(cloud,
 
 
 def test_a_missing_permission_is_named_before_the_hand_over(cloud, launch):
-    with pytest.raises(PermissionDeniedError, match=r"RunInstances|instances\.create"):
+    with pytest.raises(
+        PermissionDeniedError, match=r"RunInstances|instances\.create|virtualMachines/write"
+    ):
         launch(cloud, detached=True, **cloud.controller_options(missing=("launch",)))
     assert_nothing_left(cloud)
 

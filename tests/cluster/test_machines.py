@@ -59,6 +59,8 @@ def test_a_plan_picks_the_cheapest_that_fits_and_creates_nothing(cloud):
 def test_an_unknown_price_stays_unknown_and_refuses_a_cap(cloud):
     if cloud.kind == "ec2":
         cloud.denied.add("pricing:GetProducts")
+    elif cloud.kind == "azure":
+        cloud.inject("server-error:prices.list:times=always")
     else:
         cloud.disabled_apis.add("cloudbilling")
     plan = cluster_class(cloud).plan(n_workers=1, worker_cpu=8, worker_memory="32 GiB")

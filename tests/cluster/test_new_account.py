@@ -14,11 +14,15 @@ from tests.kit import (
     cluster_class,
 )
 
-ROOM = {"ec2": 1, "gce": 3}
-"""EC2's 5 vCPUs hold two small VMs, and Compute Engine's 4 addresses hold four."""
-HUGE = {"ec2": "m6i.8xlarge", "gce": "e2-standard-32"}
-QUOTA = {"ec2": "L-1216C47A", "gce": "CPUS_ALL_REGIONS"}
-REQUEST = {"ec2": "aws service-quotas request-service-quota-increase", "gce": "gcloud "}
+ROOM = {"ec2": 1, "gce": 3, "azure": 1}
+"""EC2's 5 vCPUs and Azure's 4 hold two small VMs, and Compute Engine's 4 addresses hold four."""
+HUGE = {"ec2": "m6i.8xlarge", "gce": "e2-standard-32", "azure": "Standard_D32as_v5"}
+QUOTA = {"ec2": "L-1216C47A", "gce": "CPUS_ALL_REGIONS", "azure": "Total Regional"}
+REQUEST = {
+    "ec2": "aws service-quotas request-service-quota-increase",
+    "gce": "gcloud ",
+    "azure": "az quota update",
+}
 
 
 @pytest.fixture(params=KINDS)

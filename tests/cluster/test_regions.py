@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 
 import pytest
@@ -10,15 +11,19 @@ from dask_vmprovider import Manager, errors, store
 from dask_vmprovider.cli import main
 from tests import kit
 
-HOME = {"ec2": "us-east-2", "gce": "us-central1"}
-AWAY = {"ec2": "eu-west-1", "gce": "europe-west4"}
-GPU_TYPE = {"ec2": "g6.xlarge", "gce": "g2-standard-4"}
-URL = {"ec2": "s3://trips/2026/*.parquet", "gce": "gs://trips/2026/*.parquet"}
+HOME = {"ec2": "us-east-2", "gce": "us-central1", "azure": "eastus"}
+AWAY = {"ec2": "eu-west-1", "gce": "europe-west4", "azure": "westeurope"}
+GPU_TYPE = {"ec2": "g6.xlarge", "gce": "g2-standard-4", "azure": "Standard_NC4as_T4_v3"}
+URL = {
+    "ec2": "s3://trips/2026/*.parquet",
+    "gce": "gs://trips/2026/*.parquet",
+    "azure": "abfs://data@trips.dfs.core.windows.net/2026/*.parquet",
+}
 
 
 def part_for(cloud, region):
     """The test cloud that holds a region's VMs."""
-    if cloud.kind == "gce":
+    if cloud.kind != "ec2":
         return cloud
     return cloud.regions.get(region) or cloud.add_region(region)
 
@@ -27,6 +32,8 @@ def add_bucket(cloud, region):
     part_for(cloud, region)
     if cloud.kind == "ec2":
         cloud.add_bucket("trips", region=region)
+    elif cloud.kind == "azure":
+        cloud.add("Microsoft.Storage/storageAccounts", "trips", location=region)
     else:
         cloud.storage.add_bucket("trips", region)
 
@@ -34,7 +41,9 @@ def add_bucket(cloud, region):
 def limit_gpus(cloud, region, most):
     """The first zone has so many, and the others none."""
     part = part_for(cloud, region)
-    zones = part.zones if cloud.kind == "ec2" else cloud.catalog.zones
+    zones = [region]
+    if cloud.kind != "azure":
+        zones = part.zones if cloud.kind == "ec2" else cloud.catalog.zones
     for number, zone in enumerate(zone for zone in zones if zone.startswith(region)):
         part.capacity[zone, GPU_TYPE[cloud.kind]] = 0 if number else most
 
@@ -53,7 +62,8 @@ def gpu_workers(cloud, count):
 
 
 def regions_of(plan):
-    return [each.groups[1].offering.zone[:-1].rstrip("-") for each in (plan, *plan.other_regions)]
+    zones = (each.groups[1].offering.zone for each in (plan, *plan.other_regions))
+    return [re.sub(r"(?<=\d)-?[a-z]$", "", zone) for zone in zones]
 
 
 def test_the_vms_run_in_the_buckets_region(cloud, launch):
@@ -68,7 +78,7 @@ def test_the_vms_run_in_the_buckets_region(cloud, launch):
     kit.assert_nothing_left(part_for(cloud, AWAY[cloud.kind]))
 
 
-@pytest.mark.parametrize(("kind", "price"), [("ec2", "0.02"), ("gce", "0.05")])
+@pytest.mark.parametrize(("kind", "price"), [("ec2", "0.02"), ("gce", "0.05"), ("azure", "0.02")])
 def test_a_named_region_wins_with_one_warning_that_gives_the_price(start_cloud, kind, price):
     cloud = start_cloud(kind, guests="none")
     add_bucket(cloud, AWAY[kind])
@@ -86,7 +96,11 @@ def test_a_named_region_wins_with_one_warning_that_gives_the_price(start_cloud, 
 def test_a_bucket_that_cannot_be_meant_is_refused_before_any_launch(start_cloud, kind):
     cloud = start_cloud(kind, guests="none")
     other = URL["gce" if kind == "ec2" else "ec2"]
-    wrong = {URL[kind]: "no .*bucket 'trips'", other: "bucket's cloud", "trips": "bucket's URL"}
+    wrong = {
+        URL[kind]: "no .*(bucket|account) 'trips'",
+        other: "bucket's cloud",
+        "trips": "bucket's URL",
+    }
     for near, words in wrong.items():
         with pytest.raises(errors.ConfigurationError, match=words):
             kit.cluster_class(kind)(near=near, **kit.CHEAP)

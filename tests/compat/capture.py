@@ -13,8 +13,8 @@ import tempfile
 import threading
 from pathlib import Path
 
-from tests.clouds import KINDS, isolation, make_cloud
-from tests.compat.released import ROOT, Release
+from tests.clouds import isolation, make_cloud
+from tests.compat.released import KINDS, ROOT, Release
 from tests.kit import LARGE_TYPE, MACHINE_OPTION
 
 SAMPLES = Path(__file__).with_name("v1")

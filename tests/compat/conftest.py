@@ -1,6 +1,11 @@
 import pytest
 
-from tests.compat.released import NoHistory, Release
+from tests.compat.released import KINDS, NoHistory, Release
+
+
+@pytest.fixture(params=KINDS)
+def cloud(request, start_cloud):
+    return start_cloud(request.param)
 
 
 @pytest.fixture(scope="session")

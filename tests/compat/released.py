@@ -15,6 +15,9 @@ from tests.kit import CHEAP, CLASSES
 COMMIT = "75f8601"
 ROOT = Path(__file__).parents[2]
 
+KINDS = ("ec2", "gce")
+"""The clouds that it had."""
+
 
 class NoHistory(Exception):
     """The commit cannot be had, as in an sdist or a shallow clone."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dask_vmprovider import Manager, store
-from tests.clouds import KINDS
+from tests.compat.released import KINDS
 
 SAMPLES = Path(__file__).with_name("v1")
 

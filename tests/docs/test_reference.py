@@ -35,7 +35,7 @@ def members(cls):
 PUBLIC = {each.__name__: each for each in listed() if inspect.isfunction(each)} | {
     f"{cls.__name__}.{name}": member
     for cls in listed()
-    if inspect.isclass(cls) and not re.fullmatch("(GCP|EC2|LocalVM)Cluster", cls.__name__)
+    if inspect.isclass(cls) and not re.fullmatch("(GCP|EC2|AzureVM|LocalVM)Cluster", cls.__name__)
     for name, member in members(cls).items()
 }
 

@@ -12,10 +12,11 @@ from dask_vmprovider import Manager, VMCluster
 from dask_vmprovider.cli import main
 from tests.docs.kit import PAGES, blocks
 
-CLASSES = ("GCPCluster", "EC2Cluster", "LocalVMCluster")
+CLASSES = ("GCPCluster", "EC2Cluster", "AzureVMCluster", "LocalVMCluster")
 OBJECTS = {"cluster": VMCluster, "manager": Manager} | {
     name: getattr(dask_vmprovider, name) for name in CLASSES
 }
+KEY = "AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43
 
 
 def calls():
@@ -30,7 +31,7 @@ def test_every_cluster_in_an_example_has_valid_options(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / ".ssh").mkdir()
-    (tmp_path / ".ssh/id_ed25519.pub").write_text("ssh-ed25519 AAAA me")
+    (tmp_path / ".ssh/id_ed25519.pub").write_text(f"ssh-ed25519 {KEY} me")
     (tmp_path / "requirements.txt").write_text("xarray")
     (tmp_path / "environment.yml").write_text("dependencies: [xarray]")
 

@@ -6,13 +6,15 @@ import signal
 import subprocess
 import tempfile
 import threading
+import time
 import uuid
 from unittest import mock
 
 import pytest
 
 from dask_vmprovider.model import SCHEDULER, WORKER, ClusterIdentity, Group, LaunchRequest
-from tests.kit import ZONE_OPTION, cluster_class, run_client
+from tests.clouds.azure import wire
+from tests.kit import ZONE_OPTION, ZONES, cluster_class, run_client
 
 no_guests = pytest.mark.parametrize("guests", ["none"], ids=["records"])
 real_workers = pytest.mark.parametrize("guests", ["process"], ids=["workers"])
@@ -22,12 +24,12 @@ OWN_FIREWALL = {"security": False}
 allow_own_firewall = pytest.mark.filterwarnings("ignore:With security=False")
 
 
-def pick(cloud, *, ec2, gce):
-    return {"ec2": ec2, "gce": gce}[cloud.kind]
+def pick(cloud, *, ec2, gce, azure):
+    return {"ec2": ec2, "gce": gce, "azure": azure}[cloud.kind]
 
 
 def zones(cloud):
-    return pick(cloud, ec2=["us-east-2a", "us-east-2b"], gce=["us-central1-a", "us-central1-b"])
+    return list(ZONES[cloud.kind])
 
 
 def placed(cloud, zone):
@@ -54,11 +56,16 @@ def add_disk(cloud, labels):
     if cloud.kind == "ec2":
         return cloud.add_volume(labels).id
     name = f"disk-{uuid.uuid4().hex[:8]}"
+    if cloud.kind == "azure":
+        created = {"timeCreated": wire.timestamp(time.time())}
+        return cloud.add(wire.DISKS, name, tags=labels, properties=created)["id"]
     cloud.instances.add_disk(name, zones(cloud)[1], labels)
     return name
 
 
 def disks(cloud):
+    if cloud.kind == "azure":
+        return " ".join(each["id"] for each in cloud.resources.of_kind(wire.DISKS))
     return " ".join(cloud.volumes if cloud.kind == "ec2" else cloud.instances.disks)
 
 
@@ -66,9 +73,18 @@ def firewalls(cloud):
     """The names of those that clusters made."""
     if cloud.kind == "ec2":
         names = [group.name for group in cloud.network.groups.values()]
+    elif cloud.kind == "azure":
+        names = [each["name"] for each in cloud.resources.kept(wire.SECURITY_GROUPS)]
     else:
         names = [rule["name"] for rule in cloud.networks.rules.values()]
     return [name for name in names if name.startswith("dask-vm-")]
+
+
+def share_firewalls(cloud):
+    """On Azure, clusters share their rules only in a resource group that the user names."""
+    if cloud.kind == "azure":
+        cloud.add_group("team")
+        os.environ["DASK_VMPROVIDER__AZURE__RESOURCE_GROUP"] = "team"
 
 
 def running(cloud):

@@ -52,7 +52,10 @@ def test_a_firewall_blocks_the_client(cloud, failed):
         r"has booted.*cannot reach 127\.[\d.]+:8788.*firewall",
         allow_ingress_from="198.51.100.0/24",
     )
-    assert pick(cloud, ec2="198.51.100.0/24", gce="allow_ingress_from") in error.remedy
+    assert (
+        pick(cloud, ec2="198.51.100.0/24", gce="allow_ingress_from", azure="198.51.100.0/24")
+        in error.remedy
+    )
     assert any("listening for the client" in line for line in error.log)
 
 
@@ -111,7 +114,12 @@ def test_workers_crash_as_they_start(cloud, failed):
 @pytest.mark.slow
 def test_the_gpus_do_not_show(cloud, failed, tmp_path):
     cloud.host.env["PATH"] = str(tmp_path)
-    gpu = pick(cloud, ec2={"worker_instance_type": "g4dn.xlarge"}, gce={"worker_gpu": 1})
+    gpu = pick(
+        cloud,
+        ec2={"worker_instance_type": "g4dn.xlarge"},
+        gce={"worker_gpu": 1},
+        azure={"worker_gpu": 1},
+    )
     error = failed(errors.GPUError, "worker", "installing", "no driver", n_workers=1, **gpu)
     assert "driver" in error.remedy
 

@@ -8,7 +8,15 @@ from pathlib import Path
 import pytest
 
 from dask_vmprovider import errors
-from tests.faults.kit import firewalls, no_guests, pick, placed, real_workers, zones
+from tests.faults.kit import (
+    firewalls,
+    no_guests,
+    pick,
+    placed,
+    real_workers,
+    share_firewalls,
+    zones,
+)
 from tests.kit import assert_nothing_left, until
 
 
@@ -37,8 +45,15 @@ def test_an_outage_outlasts_the_retries(cloud, launch):
         assert type(cluster.errors[0]) is errors.TransientError
         outage.times = 0
         until(lambda: all(vm.internal_ip for vm in cluster.workers.values()))
-        cloud.inject(pick(cloud, ec2="drop:DescribeVolumes", gce="drop:disks.aggregatedList"))
-        cloud.faults[-1].times = 8 if cloud.kind == "ec2" else 14  # httplib2 resends
+        cloud.inject(
+            pick(
+                cloud,
+                ec2="drop:DescribeVolumes",
+                gce="drop:disks.aggregatedList",
+                azure="drop:resourceGroups.list",
+            )
+        )
+        cloud.faults[-1].times = 14 if cloud.kind == "gce" else 8  # httplib2 resends
     assert len(cloud.machines) == 1 + 2
     assert_nothing_left(cloud)
 
@@ -65,7 +80,8 @@ def test_a_hundred_vms_on_many_pages_under_rate_limits(cloud, launch):
         assert cluster.errors == []
     assert (len(cloud.machines), cloud.count("launch")) == (1 + 100, 2)
     assert cloud.count("list") < 100
-    assert max(len(machine.user_data) for machine in cloud.machines) < 8192
+    most = pick(cloud, ec2=8192, gce=8192, azure=16384)
+    assert max(len(machine.user_data) for machine in cloud.machines) < most
     assert_nothing_left(cloud)
 
 
@@ -103,6 +119,7 @@ def test_starts_race_to_create_the_firewall(cloud, launch):
         with pytest.raises(errors.BootTimeoutError):
             launch(cloud, boot_timeout=3)
 
+    share_firewalls(cloud)
     cloud.latency = 0.05
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(start, range(2)))
@@ -127,7 +144,7 @@ def test_credentials_expire_mid_run(cloud, launch):
         for each in temporary:
             each.expires = 0
 
-    with launch(cloud, **pick(cloud, ec2={"profile": "work"}, gce={})) as cluster:
+    with launch(cloud, **pick(cloud, ec2={"profile": "work"}, gce={}, azure={})) as cluster:
         expire()
         cluster.scale(1)
         until(lambda: all(vm.internal_ip for vm in cluster.workers.values()))

@@ -15,11 +15,21 @@ SLACK = 20
 
 
 def right_to_stop(cloud):
-    return pick(cloud, ec2="ec2:StopInstances", gce="compute.instances.stop")
+    return pick(
+        cloud,
+        ec2="ec2:StopInstances",
+        gce="compute.instances.stop",
+        azure="Microsoft.Compute/virtualMachines/deallocate/action",
+    )
 
 
 def right_to_start(cloud):
-    return pick(cloud, ec2="ec2:StartInstances", gce="compute.instances.start")
+    return pick(
+        cloud,
+        ec2="ec2:StartInstances",
+        gce="compute.instances.start",
+        azure="Microsoft.Compute/virtualMachines/start/action",
+    )
 
 
 def assert_computes(cluster):

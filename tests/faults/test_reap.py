@@ -19,6 +19,7 @@ from tests.faults.kit import (
     pick,
     plant,
     script,
+    share_firewalls,
     zones,
 )
 from tests.kit import assert_nothing_left, cluster_class, until
@@ -28,7 +29,13 @@ def plant_stopped(cloud, zone=None):
     machines = plant(cloud, zone)
     for machine in machines:
         cloud.stop(machine)
+    if cloud.kind == "azure":  # each cluster has things of its own, which are spared while young
+        cloud.backdate(machines[0].labels["dask-vm-cluster"])
     return machines
+
+
+def billed(found):
+    return [each for each in found if not getattr(each, "prepared", False)]
 
 
 @pytest.fixture
@@ -61,7 +68,7 @@ class Start:
 
 
 def start_with_extras(cloud):
-    role = pick(cloud, ec2={"iam_policies": "AmazonS3ReadOnlyAccess"}, gce={})
+    role = pick(cloud, ec2={"iam_policies": "AmazonS3ReadOnlyAccess"}, gce={}, azure={})
     return Start(cloud, security=False, **role)
 
 
@@ -71,14 +78,15 @@ def test_reap_takes_only_what_ended_clusters_left(cloud):
     live = plant(cloud)
     cloud.stop(live[1])
     ended = plant_stopped(cloud, zones(cloud)[1])
-    unlabelled = plant_stopped(cloud)
+    unlabelled = plant(cloud)
     for machine in unlabelled:
+        cloud.stop(machine)
         machine.labels.clear()
     ours = add_disk(cloud, dict(ended[1].labels))
     others = [add_disk(cloud, dict(live[1].labels)), add_disk(cloud, {"team": "data"})]
 
     found = reap(dry_run=True, firewalls=True)
-    assert (len(found), len(cloud.vms)) == (3, 6)
+    assert (len(billed(found)), len(cloud.vms)) == (3, 6)
     assert ours in disks(cloud)
     assert {each.cluster_id for each in found} == {ended[0].labels["dask-vm-cluster"]}
 
@@ -92,9 +100,10 @@ def test_reap_takes_only_what_ended_clusters_left(cloud):
 
 @no_guests
 def test_reap_takes_unused_firewalls_only_on_request(cloud):
+    share_firewalls(cloud)
     plant_stopped(cloud)
     cloud.deletion_seconds = 0
-    assert len(cluster_class(cloud).reap()) == 2
+    assert len(billed(cluster_class(cloud).reap())) == 2
     assert firewalls(cloud)
     cluster_class(cloud).reap(firewalls=True)
     assert firewalls(cloud) == []
@@ -166,6 +175,7 @@ def test_reap_takes_at_once_what_a_record_shows_as_over(cloud):
 @no_guests
 def test_a_start_makes_again_the_shared_firewall_that_a_reap_took(cloud, monkeypatch):
     monkeypatch.setattr(firewall, "FRESH_SECONDS", 0)
+    share_firewalls(cloud)
     Start(cloud)
     start = Start(cloud)
     made = sorted(firewalls(cloud))
@@ -191,7 +201,7 @@ def test_reap_spares_a_paused_cluster_only_while_it_can_resume(cloud, pass_time)
     assert reap() == []
     cloud.destroy(scheduler)
     pass_time(reaper.ORPHAN_AGE)
-    assert [each.group for each in reap()] == ["worker"]
+    assert [each.group for each in billed(reap())] == ["worker"]
     assert cloud.vms == []
 
 
@@ -199,4 +209,4 @@ def test_reap_spares_a_paused_cluster_only_while_it_can_resume(cloud, pass_time)
 def test_reap_passes_over_a_record_of_nested_brackets(cloud):
     plant_stopped(cloud)
     (store.state_folder("clusters") / "nested.json").write_text("[" * 200_000)
-    assert len(cluster_class(cloud).reap()) == 2
+    assert len(billed(cluster_class(cloud).reap())) == 2

@@ -31,12 +31,15 @@ def refused(cloud, launch):
 
 
 def login(cloud):
-    return pick(cloud, ec2="aws sso login", gce="gcloud auth application-default login")
+    return pick(
+        cloud, ec2="aws sso login", gce="gcloud auth application-default login", azure="az login"
+    )
 
 
 @no_guests
 def test_no_credentials(cloud, refused):
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "GOOGLE_APPLICATION_CREDENTIALS"):
+    keys = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"
+    for name in (*keys, "GOOGLE_APPLICATION_CREDENTIALS", "TEST_AZ_LOGIN"):
         os.environ.pop(name, None)
     refused(errors.CredentialsError, login(cloud))
     assert cloud.calls == []
@@ -51,19 +54,34 @@ def test_expired_credentials(cloud, refused):
 @no_guests
 def test_the_api_is_not_enabled(cloud, refused):
     cloud.inject("api-disabled:times=always")
-    refused(errors.APIDisabledError, pick(cloud, ec2="OptInRequired", gce="gcloud services enable"))
+    refused(
+        errors.APIDisabledError,
+        pick(
+            cloud, ec2="OptInRequired", gce="gcloud services enable", azure="az provider register"
+        ),
+    )
 
 
 @no_guests
 def test_a_missing_permission(cloud, refused):
-    permission = pick(cloud, ec2="ec2:RunInstances", gce="compute.instances.create")
+    permission = pick(
+        cloud,
+        ec2="ec2:RunInstances",
+        gce="compute.instances.create",
+        azure="Microsoft.Compute/virtualMachines/write",
+    )
     cloud.denied.add(permission)
     refused(errors.PermissionDeniedError, permission)
 
 
 @no_guests
 def test_the_firewall_may_not_be_created(cloud, refused):
-    permission = pick(cloud, ec2="ec2:CreateSecurityGroup", gce="compute.firewalls.create")
+    permission = pick(
+        cloud,
+        ec2="ec2:CreateSecurityGroup",
+        gce="compute.firewalls.create",
+        azure="Microsoft.Network/networkSecurityGroups/write",
+    )
     cloud.denied.add(permission)
     refused(errors.PermissionDeniedError, permission)
     assert cloud.machines == []
@@ -75,8 +93,14 @@ def test_no_quota(cloud, refused):
     refused(errors.QuotaError, r"CPU.* is 1, with 0 in use")
     assert cloud.count("launch") == 0
 
-    cloud.inject(f"denied:{pick(cloud, ec2='GetServiceQuota', gce='batch.projects.get')}")
-    refused(errors.QuotaError, pick(cloud, ec2="vCPUs.*limit of 1", gce="'CPUS'.*Limit: 1"))
+    read = pick(cloud, ec2="GetServiceQuota", gce="batch.projects.get", azure="compute.usages")
+    cloud.inject(f"denied:{read}")
+    refused(
+        errors.QuotaError,
+        pick(
+            cloud, ec2="vCPUs.*limit of 1", gce="'CPUS'.*Limit: 1", azure="Regional Cores.*Limit: 1"
+        ),
+    )
 
 
 @no_guests
@@ -88,26 +112,39 @@ def test_no_capacity_in_any_zone(cloud, refused):
 
 @no_guests
 def test_an_unknown_image(cloud, refused):
-    option, image = pick(cloud, ec2=("ami", "ami-01234567"), gce=("source_image", "absent"))
+    option, image = pick(
+        cloud,
+        ec2=("ami", "ami-01234567"),
+        gce=("source_image", "absent"),
+        azure=("vm_image", "a:b:c:latest"),
+    )
     refused(errors.ImageError, image, **{option: image})
 
 
 @no_guests
 def test_an_unknown_machine_type(cloud, refused):
-    name = pick(cloud, ec2="m6i.huge", gce="e2-standard-5")
+    name = pick(cloud, ec2="m6i.huge", gce="e2-standard-5", azure="Standard_D5s_v5")
     refused(errors.MachineTypeError, name, **{MACHINE_OPTION[cloud.kind]: name})
 
 
 @no_guests
 def test_no_default_network(cloud, refused):
-    getattr(cloud, pick(cloud, ec2="remove_default_vpc", gce="remove_default_network"))()
-    refused(errors.NetworkError, "default")
+    getattr(
+        cloud,
+        pick(cloud, ec2="remove_default_vpc", gce="remove_default_network", azure="add_group"),
+    )()
+    # Azure never has one, and so it can only be missed by name.
+    options = pick(cloud, ec2={}, gce={}, azure={"resource_group": "team", "vnet": "default"})
+    refused(errors.NetworkError, "default", **options)
 
 
 @no_guests
 def test_a_label_that_the_cloud_would_refuse(cloud, launch):
     labels = pick(
-        cloud, ec2={"instance_tags": {"aws:x": "y"}}, gce={"instance_labels": {"A B": ""}}
+        cloud,
+        ec2={"instance_tags": {"aws:x": "y"}},
+        gce={"instance_labels": {"A B": ""}},
+        azure={"tags": {"A B?": ""}},
     )
     with pytest.raises(errors.ConfigurationError, match=r"aws:|A B"):
         launch(cloud, **labels)
@@ -117,7 +154,7 @@ def test_a_label_that_the_cloud_would_refuse(cloud, launch):
 @no_guests
 def test_workers_are_refused_while_the_scheduler_boots(cloud, refused):
     cloud.inject("denied:launch:skip=1:times=always")
-    refused(errors.PermissionDeniedError, r"RunInstances|instances\.create")
+    refused(errors.PermissionDeniedError, r"RunInstances|instances\.create|deployments/write")
     assert [machine.group for machine in cloud.machines] == ["scheduler"]
 
 

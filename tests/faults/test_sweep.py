@@ -35,6 +35,18 @@ CALLS = {
         "firewalls.list "
         "instances.list firewalls.delete firewalls.delete firewalls.delete globalOperations.wait",
     },
+    "azure": {
+        "start": "skus.list compute.usages network.usages images.get images.get resourceGroups.get "
+        "resourceGroups.put virtualNetworks.get virtualNetworks.put networkSecurityGroups.get "
+        "applicationSecurityGroups.put networkSecurityGroups.put operations.get permissions.list "
+        "roleDefinitions.get userAssignedIdentities.put roleAssignments.put deployments.get "
+        "deployments.put deployments.operations virtualMachines.list virtualMachines.instanceView "
+        "networkInterfaces.list publicIPAddresses.list",
+        "up": "deployments.get deployments.put virtualMachines.list deployments.operations",
+        "down": "virtualMachines.delete",
+        "close": "virtualMachines.delete virtualMachines.delete virtualMachines.list "
+        "resourceGroups.list resourceGroups.delete",
+    },
 }
 """By phase. Calls that poll are listed once, since how often they come is a matter of timing."""
 SAMPLE = {
@@ -43,6 +55,7 @@ SAMPLE = {
     "gce-start-instances.bulkInsert-0-interrupt",
     "gce-start-firewalls.insert-1-denied",
     "gce-up-instances.bulkInsert-0-lose-reply",
+    "azure-start-deployments.operations-0-denied",
 }
 
 

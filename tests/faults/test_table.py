@@ -25,7 +25,7 @@ def cited(text):
     return set(re.findall(r"`(test_\w+)`", text))
 
 
-def test_every_test_has_a_row_and_every_row_a_test_on_both_clouds():
+def test_every_test_has_a_row_and_every_row_a_test_on_every_cloud():
     both, _, others = (DOCS / "faults.md").read_text().partition("## Tested in other ways")
     ours = defined_in(TESTS / "faults")
     assert cited(both) == {name for name, takes in ours.items() if takes & {"cloud", "kind"}}

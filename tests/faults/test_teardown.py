@@ -190,7 +190,12 @@ def test_deletion_is_refused(cloud, launch):
     cluster = launch(cloud, **TWO)
     until(lambda: all(vm.internal_ip for vm in cluster.workers.values()))
     names = [*cluster.workers, cluster.scheduler.name]
-    permission = pick(cloud, ec2="ec2:TerminateInstances", gce="compute.instances.delete")
+    permission = pick(
+        cloud,
+        ec2="ec2:TerminateInstances",
+        gce="compute.instances.delete",
+        azure="Microsoft.Compute/virtualMachines/delete",
+    )
     cloud.denied.add(permission)
     with pytest.raises(errors.LeakError, match=permission) as caught:
         cluster.close()
@@ -198,12 +203,15 @@ def test_deletion_is_refused(cloud, launch):
     listing, _, command = str(caught.value).rpartition("\n")
     assert all(f"VM {name} in " in listing for name in names)
     verb = pick(
-        cloud, ec2="aws --region us-east-2 ec2 terminate", gce="gcloud compute instances del"
+        cloud,
+        ec2="aws --region us-east-2 ec2 terminate",
+        gce="gcloud compute instances del",
+        azure="az vm delete",
     )
     assert command.startswith(verb)
-    left = pick(cloud, ec2=[machine.id for machine in cloud.vms], gce=names)
+    left = pick(cloud, ec2=[machine.id for machine in cloud.vms], gce=names, azure=names)
     assert len(left) == 3
-    assert set(left) <= set(command.split())
+    assert set(left) <= set(command.replace("/", " ").split())
 
     cloud.denied.clear()
     cluster.close()

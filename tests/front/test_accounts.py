@@ -209,7 +209,7 @@ def test_flags_and_pairs_become_options(cloud, vm):
     ("words", "said"),
     [
         ("ls", "which cloud"),
-        ("ls --cloud azure", "no cloud 'azure'"),
+        ("ls --cloud oracle", "no cloud 'oracle'"),
         ("ls --cloud local --region us-east-1", "no option 'region'"),
         ("ls --cloud local -o n_workers=3", "no effect"),
         ("up --cloud local -o n_wrokers=3", "Did you mean 'n_workers'"),
@@ -266,7 +266,7 @@ def test_help_imports_neither_distributed_nor_an_sdk():
         main = entry.load()
         for words in ([], ["up"], ["run"]):
             main([*words, "--help"], standalone_mode=False)
-        heavy = {"distributed", "boto3", "botocore", "googleapiclient", "google.auth"}
+        heavy = {"distributed", "boto3", "botocore", "googleapiclient", "google.auth", "azure"}
         sys.exit(", ".join(heavy & sys.modules.keys()) or None)
     """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

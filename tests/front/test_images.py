@@ -14,7 +14,6 @@ from dask_vmprovider._support.deadline import Deadline
 from dask_vmprovider.errors import VMProviderError
 from dask_vmprovider.manage.account import Account
 from dask_vmprovider.session import reaper, teardown
-from tests.clouds import KINDS
 from tests.front.kit import plant
 from tests.kit import assert_nothing_left, until
 
@@ -22,7 +21,7 @@ SMALL = {"package_sync": False, "scheduler_options": {"dashboard": False}}
 CREATE = {"ec2": "CreateImage", "gce": "images.insert"}
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=["ec2", "gce"])
 def bare(request, start_cloud):
     return start_cloud(request.param, guests="none")
 

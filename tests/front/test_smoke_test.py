@@ -8,7 +8,7 @@ import pytest
 from dask_vmprovider.manage.redaction import redact
 from tests.clouds import KINDS
 from tests.front.kit import CHEAP_FLAGS
-from tests.kit import MACHINE_OPTION, assert_nothing_left
+from tests.kit import LARGE_TYPE, MACHINE_OPTION, ZONE_OPTION, ZONES, assert_nothing_left
 
 STEPS = ["plan", "start", "task", "replace a worker", "close", "nothing is left"]
 
@@ -46,7 +46,7 @@ def test_nothing_starts_without_a_yes_or_above_the_price(cloud, live, tmp_path):
     assert "Nothing was started" in live(input="n\n", status=1).stderr
     assert list(tmp_path.iterdir()) == []
 
-    large = {"ec2": "m6i.2xlarge", "gce": "e2-standard-8"}[cloud.kind]
+    large = LARGE_TYPE[cloud.kind]
     result = live("--yes", "-o", f"{MACHINE_OPTION[cloud.kind]}={large}", status=1)
     assert "keeps under $0.1" in result.stdout
     assert cloud.count("launch") == 0
@@ -54,13 +54,14 @@ def test_nothing_starts_without_a_yes_or_above_the_price(cloud, live, tmp_path):
 
 @pytest.mark.usefixtures("launch")
 def test_the_file_of_a_failure_names_its_cause_and_nothing_private(cloud, live, tmp_path):
-    account = cloud.account if cloud.kind == "ec2" else cloud.project
-    zone = "us-east-2a" if cloud.kind == "ec2" else "us-central1-a"
+    account = getattr(
+        cloud, {"ec2": "account", "gce": "project", "azure": "subscription"}[cloud.kind]
+    )
+    zone = ZONES[cloud.kind][0]
     said = f"echo $PASS at $DASK_VM_ADDRESS of {account} in {zone}; echo broken; false"
     (script := tmp_path / "boot.sh").write_text(said)
     flags = "-o", "env_vars.PASS=hunter2", "-o", f"extra_bootstrap=sh {script}"
-    place = "availability_zone" if cloud.kind == "ec2" else "zone"
-    live("--yes", *flags, "-o", f"{place}={zone}", status=1)
+    live("--yes", *flags, "-o", f"{ZONE_OPTION[cloud.kind]}={zone}", status=1)
 
     text = saved(tmp_path)
     assert [step["name"] for step in json.loads(text)["steps"]] == STEPS[:2]
@@ -92,6 +93,7 @@ def test_plain_doctor_passes_an_account_that_the_defaults_give_way_to(cloud, vm)
         "ya29.a0-token",
         "-----BEGIN PRIVATE KEY-----\nabc\n-----END PRIVATE KEY-----",
         "my-project",
+        "01234567-89AB-cdef-0123-456789abcdef",
     ],
 )
 def test_what_is_private_is_taken_out_and_the_rest_stays(private):

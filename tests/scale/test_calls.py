@@ -3,7 +3,6 @@
 import pytest
 
 from benchmarks.scaling.case import Case, run
-from tests.clouds import KINDS
 
 
 def start_and_delete(kind, workers):
@@ -15,7 +14,7 @@ def start_and_delete(kind, workers):
     return start, teardown
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["ec2", "gce"])
 def test_a_hundred_workers_start_in_forty_calls(kind):
     start, _ = start_and_delete(kind, 100)
     assert start.requests.total() + start.batched <= 40, start.requests

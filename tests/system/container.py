@@ -6,8 +6,8 @@ import tempfile
 
 import yaml
 
+from tests.clouds.cache import cached
 from tests.clouds.system import image, index
-from tests.clouds.system.cache import cached
 from tests.system import packages
 
 _ENV = {"PATH": f"{image.CONTAINER_PREFIX}/bin:/usr/bin:/bin", "LANG": "C.UTF-8"}

@@ -7,7 +7,7 @@ import subprocess
 import jsonschema
 import yaml
 
-from tests.clouds.system.cache import cached
+from tests.clouds.cache import cached
 
 
 @functools.cache

@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.clouds import KINDS
+from tests.kit import CLASSES
 from tests.system import packages
 
 CHECKOUT = Path(__file__).parents[2]
-CLUSTER_CLASSES = {"ec2": "EC2Cluster", "gce": "GCPCluster"}
+CLUSTER_CLASSES = {kind: CLASSES[kind] for kind in KINDS}
 
 
 class User:
@@ -18,7 +20,7 @@ class User:
         self.project = shutil.copytree(Path(__file__).parent / "project", folder / "project")
         self.python = folder / "venv" / "bin" / "python"
         packages.uv("venv", "--python", sys.executable, folder / "venv")
-        editable = ["--editable", CHECKOUT, "--editable", self.project / "library"]
+        editable = ["--editable", f"{CHECKOUT}[azure]", "--editable", self.project / "library"]
         packages.install("--python", self.python, "pandas", *editable)
 
     def run_and_die(self, cloud, options, tasks, last_words=None):

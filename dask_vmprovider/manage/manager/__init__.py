@@ -36,7 +36,7 @@ class Manager(
     Parameters
     ----------
     cloud
-        "ec2", "gce" or "local".
+        The cloud's name, such as "ec2", "gce" or "local".
     asynchronous
         Return a coroutine from every method. A call that is cancelled still runs to its end.
         To annotate such a manager, write ``Manager[Literal[True]]``.

@@ -10,8 +10,8 @@ import os
 import shutil
 import subprocess
 
+from tests.clouds.cache import cached
 from tests.clouds.system import network
-from tests.clouds.system.cache import cached
 
 RELEASE = "trixie"
 PYTHON, _PYTHONS_RELEASE = "3.11", "bookworm"

@@ -11,7 +11,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from tests.clouds.system.cache import cached
+from tests.clouds.cache import cached
 from tests.clouds.web import Response
 
 BUILD_TOOLS = ("hatchling", "editables", "setuptools>=77", "wheel")
