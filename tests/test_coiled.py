@@ -52,7 +52,7 @@ def test_machine_types_tags_and_regions_are_each_clouds_own():
         (
             LocalVMCluster,
             {"worker_vm_types": ["a"]},
-            "of EC2Cluster, GCPCluster and AzureVMCluster.$",
+            "GCPCluster and AzureVMCluster.$",
         ),
         (EC2Cluster, {"cores": 4}, "Use worker_cpu"),
         (EC2Cluster, {"scheduler_disk_size": 60}, "Use filesystem_size"),

@@ -26,7 +26,7 @@ def test_throttling_server_errors_drops_and_lost_replies(cloud, launch):
 
     faults = stumble("throttle:launch", "lose-reply:launch", "server-error:list")
     with launch(cloud) as cluster:
-        faults += stumble("drop:launch", "lose-reply:launch", "server-error:launch")
+        faults += stumble("drop:launch", "server-error:launch", "lose-reply:launch")
         cluster.scale(3)
         until(lambda: all(vm.internal_ip for vm in cluster.workers.values()))
         faults += stumble("lose-reply:delete", "throttle:delete", "drop:list", "throttle:list")
@@ -39,7 +39,9 @@ def test_throttling_server_errors_drops_and_lost_replies(cloud, launch):
 @pytest.mark.slow
 def test_an_outage_outlasts_the_retries(cloud, launch):
     with launch(cloud) as cluster:
-        outage = cloud.inject("lose-reply:launch:times=always")
+        # Azure's launch is sent once, and then looked for.
+        call = pick(cloud, ec2="launch", gce="launch", azure="list")
+        outage = cloud.inject(f"lose-reply:{call}:times=always")
         cluster.scale(2)
         until(lambda: cluster.errors)
         assert type(cluster.errors[0]) is errors.TransientError

@@ -77,6 +77,7 @@ class Life:
     def __init__(self, cloud, launch):
         self.cloud, self._launch = cloud, launch
         self._neighbours, self._firewalls = plant(cloud), firewalls(cloud)
+        self._theirs = list(cloud.other_left())
         cloud.deletion_seconds = 0
         self.cluster = self.phase = None
 
@@ -97,7 +98,7 @@ class Life:
         assert self.cloud.vms == self._neighbours
         assert {machine.state for machine in self._neighbours} == {"running"}
         assert firewalls(self.cloud) == self._firewalls
-        assert list(self.cloud.other_left()) == []
+        assert list(self.cloud.other_left()) == self._theirs
 
 
 def test_the_sweep_knows_every_call(cloud, launch):

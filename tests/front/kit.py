@@ -34,6 +34,8 @@ def assert_is_text(page):
 
 def plant(cloud, name, workers=1, owner=None, zone=0, **options):
     """A cluster's VMs in a cloud with no guests, as if started on another computer."""
+    if zone and cloud.kind == "azure":  # which by default uses no zone
+        options["multizone"] = True
     account, cluster = Account(cloud.kind, options), ClusterIdentity.new(name)
     cluster = ClusterIdentity(cluster.id, name, owner or cluster.owner)
     provider = account.provider()
