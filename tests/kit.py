@@ -41,6 +41,11 @@ def cluster_class(cloud):
     return getattr(dask_vmprovider, CLASSES[kind_of(cloud)])
 
 
+def reachable_network(cloud):
+    """Options for a network that the client is in. Azure has no default one."""
+    return {"vnet": cloud.add_network()} if cloud.kind == "azure" else {}
+
+
 def until(condition, seconds=90):
     """Wait for a condition to hold, and return its value."""
     deadline = time.monotonic() + seconds

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import time
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _TIMEOUTS = 10, 120
 _LONGEST_THROTTLE = 30
+_QUEUE_SECONDS = 120
 _OPERATION_SECONDS = 600
 _CONNECTIONS = 64
 
@@ -42,6 +44,7 @@ class Api:
         self.login = Login(subscription)
         self._subscription: str | None = None
         self._lock = threading.Lock()
+        self._served: collections.Counter[str] = collections.Counter()
 
     @functools.cached_property
     def session(self) -> requests.Session:
@@ -69,12 +72,12 @@ class Api:
         """Send it once. ``path`` may also be a URL that Azure gave."""
         url = path if "://" in path else _url(path, query)
         try:
-            return self._send(method, url, body, token := self.login.token())
+            return self._send_in_turn(method, url, body, token := self.login.token())
         except VMProviderError as error:
             if errors.refusal_of(error).status != 401:
                 raise
         self.login.forget(token)
-        return self._send(method, url, body, self.login.token())
+        return self._send_in_turn(method, url, body, self.login.token())
 
     def call(self, method: str, path: str, body: Json | None = None, **query: str) -> Reply:
         """With retries. As Azure's own tools do, it registers a service on its first use."""
@@ -169,6 +172,21 @@ class Api:
                 "Pass subscription_id, or run `az account set --subscription ID`.",
             )
         return str(found[0])
+
+    def _send_in_turn(self, method: str, url: str, body: Json | None, token: str) -> Reply:
+        """A throttle uses up no retry while our other calls of the kind are getting through."""
+        deadline = time.monotonic() + _QUEUE_SECONDS
+        while True:
+            served = self._served[method]
+            try:
+                reply = self._send(method, url, body, token)
+            except TransientError as error:
+                is_queued = errors.refusal_of(error).status == 429 and self._served[method] > served
+                if not is_queued or time.monotonic() > deadline:
+                    raise
+            else:
+                self._served[method] += 1
+                return reply
 
     def _send(self, method: str, url: str, body: Json | None, token: str) -> Reply:
         import requests

@@ -1,5 +1,5 @@
-"""Where dask-cloudprovider keeps this class."""
+"""Where dask-cloudprovider keeps these classes."""
 
-from dask_vmprovider.azure.cluster import AzureVMCluster
+from dask_vmprovider.azure.cluster import AzureVMCluster, AzureVMScheduler, AzureVMWorker
 
-__all__ = ["AzureVMCluster"]
+__all__ = ["AzureVMCluster", "AzureVMScheduler", "AzureVMWorker"]

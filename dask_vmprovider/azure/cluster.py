@@ -5,6 +5,15 @@ from __future__ import annotations
 from dask_vmprovider.azure.options import AzureOptions
 from dask_vmprovider.azure.provider import AzureProvider
 from dask_vmprovider.cluster.core import VMCluster
+from dask_vmprovider.cluster.interfaces import VMInterface
+
+
+class AzureVMScheduler(VMInterface):
+    """The scheduler's VM."""
+
+
+class AzureVMWorker(VMInterface):
+    """A worker VM."""
 
 
 class AzureVMCluster(VMCluster):
@@ -19,3 +28,5 @@ class AzureVMCluster(VMCluster):
     options_class = AzureOptions
     provider_class = AzureProvider
     positional = ("location", "resource_group", "vnet", "subnet", "security_group")
+    scheduler_class = AzureVMScheduler
+    worker_class = AzureVMWorker

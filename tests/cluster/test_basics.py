@@ -15,7 +15,7 @@ import dask_vmprovider
 from dask_vmprovider.agent.wire import HubConnection, Refused, tls_context
 from dask_vmprovider.errors import VMProviderWarning
 from dask_vmprovider.transport import tls
-from tests.kit import CHEAP, assert_nothing_left, cluster_class, machine_of, until
+from tests.kit import CHEAP, assert_nothing_left, cluster_class, machine_of, reachable_network, until
 
 AWKWARD = {
     "QUOTES": 'say "hi" it\'s',
@@ -61,9 +61,10 @@ def test_options_reach_the_vms_and_never_the_user_data(cloud, launch):
             extra_bootstrap=["echo hello > bootstrap.txt", 'echo "$QUOTES" >> bootstrap.txt'],
         )
     assert isinstance(cluster, SpecCluster)
-    assert type(cluster.scheduler).__name__ in ("EC2Scheduler", "GCPScheduler")
+    prefix = type(cluster).__name__.removesuffix("Cluster")
+    assert type(cluster.scheduler).__name__ == f"{prefix}Scheduler"
     ((name, worker),) = cluster.workers.items()
-    assert type(worker).__name__ in ("EC2Worker", "GCPWorker")
+    assert type(worker).__name__ == f"{prefix}Worker"
     assert cluster.worker_spec[name]["cls"] is type(worker)
     assert cluster.plan == cluster.requested == cluster.observed == {name}
 
@@ -200,7 +201,7 @@ def test_one_port_and_a_security_of_the_users_own(cloud, launch):
 def test_address_ingress_and_route_are_separate_choices(
     cloud, launch, options, has_public_address, is_open, goes_privately
 ):
-    cluster = launch(cloud, **options)
+    cluster = launch(cloud, **options, **reachable_network(cloud))
     vm = cloud.scheduler_vm
     assert bool(vm.public_address) == has_public_address
     assert cloud.admits(vm, 8786, "198.51.100.9") == is_open

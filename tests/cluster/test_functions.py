@@ -43,7 +43,7 @@ def test_a_functions_bad_options_are_refused_where_it_is_defined():
     with pytest.raises(ConfigurationError, match="must have a unit"):
         dask_vmprovider.function(cloud="ec2", memory=256)
     with pytest.raises(ConfigurationError, match="'ec2', 'gce'"):
-        dask_vmprovider.function(cloud="azure")
+        dask_vmprovider.function(cloud="hetzner")
 
 
 def test_functions_share_a_vm_print_here_retry_and_return_exceptions(tmp_path, capsys):

@@ -195,7 +195,7 @@ def test_a_paused_cluster_keeps_its_disks_and_resumes_at_new_addresses(cloud, la
 
     again = cluster_class(cloud).from_name("nap", progress="none")
     again.resume()
-    assert cloud.scheduler_vm.public_address != address
+    assert (cloud.scheduler_vm.public_address == address) == (cloud.kind == "azure")  # static there
     with Client(again) as client:
         assert client.submit(abs, -4).result() == 4
     assert again.cost.hourly == pytest.approx(running)

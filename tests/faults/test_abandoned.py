@@ -129,7 +129,7 @@ def test_the_cluster_is_idle(cloud, launch, capsys):
     cluster = launch(cloud, idle_timeout=5, progress="plain")
     said = capsys.readouterr().err
     assert "after 10 minutes with no client, or 5 seconds idle, or 7 days in all" in said
-    until(lambda: not cloud.vms, 5 + SLACK)
+    until(lambda: not (cloud.vms or cloud.other_left()), 5 + SLACK)
     for call in (cluster.adapt, lambda: cluster.scale(1)):
         with pytest.raises(errors.ClusterEndedError, match=r"idle for 5 seconds \(idle_timeout\)"):
             call()
@@ -166,7 +166,7 @@ def test_the_lifetime_ends_a_busy_cluster(cloud, launch):
         task = client.submit(time.sleep, 600)
         until(lambda: any(client.processing().values()))
         assert task.status == "pending"
-        until(lambda: not cloud.vms, 25 + SLACK)
+        until(lambda: not (cloud.vms or cloud.other_left()), 25 + SLACK)
     assert cloud.machines[0].ended - began > 20
     with pytest.raises(errors.ClusterEndedError, match="max_lifetime"):
         cluster.wait_for_workers(2)

@@ -29,7 +29,7 @@ class Story(RuleBasedStateMachine):
     def __init__(self, cloud, launch, neighbours):
         super().__init__()
         self.cloud, self.neighbours = cloud, neighbours
-        self.first = len(cloud.machines)
+        self.first, self.theirs = len(cloud.machines), list(cloud.other_left())
         self.cluster = launch(cloud)
         self.wanted = self.steps = 0
         self.is_open = True
@@ -77,7 +77,7 @@ class Story(RuleBasedStateMachine):
         self.cluster.close()
         self.is_open = False
         assert self.cloud.vms == self.neighbours
-        assert list(self.cloud.other_left()) == []
+        assert list(self.cloud.other_left()) == self.theirs
 
     @invariant()
     def no_vm_is_doubled_and_the_neighbour_runs(self):

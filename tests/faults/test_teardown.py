@@ -200,7 +200,7 @@ def test_deletion_is_refused(cloud, launch):
     with pytest.raises(errors.LeakError, match=permission) as caught:
         cluster.close()
 
-    listing, _, command = str(caught.value).rpartition("\n")
+    listing, _, command = str(caught.value).partition("remove it with:\n")
     assert all(f"VM {name} in " in listing for name in names)
     verb = pick(
         cloud,

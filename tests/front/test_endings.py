@@ -139,9 +139,9 @@ def test_a_cluster_that_ended_with_nobody_there(kind, start_cloud):
 
     with pytest.raises(ClusterEndedError, match=r"idle for 4 seconds \(idle_timeout\)") as caught:
         cluster_class(kind).from_name("nightly")
-    # A stopped VM of GCE has no console, but says when it stopped. Azure keeps nothing.
-    assert ("most likely" in caught.value.reason) == (kind in ("gce", "azure"))
-    if kind != "azure":
+    if kind != "azure":  # whose console can be read only until the VM has gone
+        # A stopped VM of GCE has no console, but says when it stopped.
+        assert ("most likely" in caught.value.reason) == (kind == "gce")
         assert left - 1 < caught.value.earliest == caught.value.latest < time.time()
     assert any("starting the scheduler" in line.text for line in manager.logs("nightly"))
 

@@ -19,9 +19,10 @@ from tests.kit import assert_nothing_left, until
 
 SMALL = {"package_sync": False, "scheduler_options": {"dashboard": False}}
 CREATE = {"ec2": "CreateImage", "gce": "images.insert"}
+clouds_that_bake = pytest.mark.parametrize("cloud", CREATE, indirect=True)
 
 
-@pytest.fixture(params=["ec2", "gce"])
+@pytest.fixture(params=CREATE)
 def bare(request, start_cloud):
     return start_cloud(request.param, guests="none")
 
@@ -95,6 +96,7 @@ def test_what_cannot_be_baked_is_refused_before_any_vm(bare, vm):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Mismatched versions")
+@clouds_that_bake
 def test_a_cluster_starts_from_a_baked_image(cloud, launch, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lines = ["echo ran >> $HOME/marker"]
@@ -117,6 +119,7 @@ def test_a_cluster_starts_from_a_baked_image(cloud, launch, tmp_path, monkeypatc
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, "failure"])
+@clouds_that_bake
 def test_a_bake_that_does_not_finish_leaves_nothing(ending, cloud):
     cloud.image_seconds, cloud.image_failure = 4, "it broke" if ending == "failure" else None
     # A suite that runs in the background hands on that Ctrl-C is ignored.
