@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Literal, ParamSpec, TypeVar, cast, overload
 
 from distributed import Future
@@ -113,8 +114,10 @@ def _scheduler_as_worker(parsed: Options, given: Mapping[str, Any]) -> dict[str,
         return None
     like = one_vm.scheduler_like_workers(known, stated)
     both = parsed.overridden(known.parsed(like))
-    is_alike = both.shape(SCHEDULER) == both.shape(WORKER) and both.shape(WORKER).gpus <= 1
-    return like if is_alike else None
+    scheduler, worker = both.shape(SCHEDULER), both.shape(WORKER)
+    # The scheduler's VM may have more, such as the only public address.
+    is_alike = scheduler == replace(worker, extras={**scheduler.extras, **worker.extras})
+    return like if is_alike and worker.gpus <= 1 else None
 
 
 class RemoteFunction(Generic[P, T]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -13,7 +14,7 @@ from dask_vmprovider.azure import names
 from dask_vmprovider.azure.api import Api
 from dask_vmprovider.azure.names import Json
 from dask_vmprovider.azure.options import AzureOptions
-from dask_vmprovider.errors import ConfigurationError, MachineTypeError
+from dask_vmprovider.errors import ConfigurationError, MachineTypeError, PermissionDeniedError
 from dask_vmprovider.model import Offering, Shape
 from dask_vmprovider.options.declare import nearest
 from dask_vmprovider.placement.gpus import gpu_matches
@@ -80,8 +81,13 @@ class Catalog:
                 self._sizes = {each["name"].lower(): Size(**each) for each in found}
             return self._sizes
 
+    def load(self) -> None:
+        """A VM's identity may not reach the list, which only refines a launch and its price."""
+        with contextlib.suppress(PermissionDeniedError):
+            self.sizes()
+
     def known(self, name: str) -> Size | None:
-        """Calls nothing."""
+        """Calls nothing, and so needs ``load`` first."""
         return self._sizes.get(name.lower())
 
     def offerings(self, shape: Shape) -> list[Offering]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -18,7 +17,6 @@ from dask_vmprovider.azure.guards import Guard, Guards
 from dask_vmprovider.azure.images import Images
 from dask_vmprovider.azure.network import Networks
 from dask_vmprovider.azure.options import AzureOptions
-from dask_vmprovider.errors import PermissionDeniedError
 from dask_vmprovider.model import ClusterIdentity, Offering
 
 
@@ -53,9 +51,7 @@ class Lookups:
             is_new = cluster.id not in self.placements
             if is_new and self._api.login.is_vm_identity:
                 self.guards.await_control(cluster)
-            # A VM's identity may not reach the list of sizes, which only refines a launch.
-            with contextlib.suppress(PermissionDeniedError):
-                self.catalog.sizes()
+            self.catalog.load()
             for offering in offerings:
                 self.images.suited_to(offering)
             if is_new:

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cryptography.hazmat.primitives.serialization import load_ssh_public_key
-
 from dask_vmprovider._support.files import read_text
 from dask_vmprovider.model import LABEL_PREFIX
 from dask_vmprovider.options import parse
@@ -119,6 +117,8 @@ def disk_size(value: Any) -> int:
 
 def public_key(value: Any) -> str:
     """The key itself, from its text or its file."""
+    from cryptography.hazmat.primitives.serialization import load_ssh_public_key  # slow to import
+
     text = parse.text(value)
     try:
         if not text.startswith(("ssh-", "ecdsa-", "-----")):

@@ -116,6 +116,7 @@ class AzureProvider:
         return TaskCredentials({"token": token.secret, "expires": token.expires}, token.expires)
 
     def prices(self, offerings: Sequence[Offering], shape: Shape) -> dict[Offering, Price]:
+        self._lookups.catalog.load()
         kinds = {each: self._lookups.images.disk_type(each, shape) for each in offerings}
         is_known = shape.disk_size or self._lookups.images.is_default
         disks = {
