@@ -78,8 +78,10 @@ def check_spot_price(price: float | None) -> None:
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EC2Options(CloudOptions):
+    """What ``EC2Cluster`` takes."""
+
     section: ClassVar[str] = "ec2"
     aliases: ClassVar[Mapping[str, Alias]] = {
         **CloudOptions.aliases,

@@ -16,8 +16,10 @@ from dask_vmprovider.options.declare import Alias, option
 _OWN_NETWORK = ("vnet", "subnet", "security_group")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AzureOptions(CloudOptions):
+    """What ``AzureVMCluster`` takes."""
+
     section: ClassVar[str] = "azure"
     subsections: ClassVar[tuple[str, ...]] = ("azurevm",)
     aliases: ClassVar[Mapping[str, Alias]] = {

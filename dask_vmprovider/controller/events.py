@@ -54,7 +54,7 @@ class ReadLog:
     has_reported: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Resolved:
     """One of this controller's commands has a result, which the hub holds."""
 
@@ -69,19 +69,19 @@ Effect = Call | Resolved | Log
 # Outcomes.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PollDone:
     call: PollHub
     reply: protocol.PollReply | VMProviderError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ListDone:
     call: ListVMs
     vms: Sequence[VM] | VMProviderError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LaunchDone:
     call: LaunchVMs
     result: Launched
@@ -89,13 +89,13 @@ class LaunchDone:
     """The shortfall is a fault of ours or of the SDK, which may have struck after the launch."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeleteDone:
     call: DeleteVMs
     error: VMProviderError | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LogRead:
     call: ReadLog
     lines: tuple[str, ...]
@@ -107,19 +107,19 @@ Outcome = PollDone | ListDone | LaunchDone | DeleteDone | LogRead
 # From the timer and from the session.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tick:
     """Time has passed."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Refresh:
     """Somebody is waiting: poll now and, with ``listing``, list too."""
 
     listing: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Found:
     """The founder's machines are chosen, and it may launch."""
 
@@ -129,19 +129,19 @@ class Found:
     """If the account has room for fewer than were asked for."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Suspend:
     """The founder, which has no hub yet, takes no round until the next ``Found``."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Relocate:
     """The founder has deleted its VMs, and will try another region."""
 
     reason: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Connect:
     """The hub is at this address. None while the scheduler's VM is stopped."""
 
@@ -150,38 +150,38 @@ class Connect:
     """What the VMs' labels say, until the hub has answered."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Submit:
     id: str
     command: Command
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Note:
     error: VMProviderError
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Resign:
     """Give up the lease, and do not ask for it again."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Stop:
     """Start no more calls, but for those that the next two events ask for."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LastPoll:
     """After ``Stop``: give up the lease, and learn what another leader has under way."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Settle:
     """After ``Stop``: repeat each launch whose outcome is unknown."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Swept:
     """Teardown has deleted the VMs."""
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import collections
 import itertools
 import logging
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -147,6 +146,8 @@ class ClusterState:
     @property
     def boot_seconds(self) -> float:
         """How long this cluster's VMs take to join."""
+        import statistics  # slow to import, and only adaptive scaling asks
+
         return statistics.median(self._boots) if self._boots else _USUAL_BOOT
 
     def resize(self, group: GroupState, target: int, force: bool = False) -> None:

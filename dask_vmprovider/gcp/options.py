@@ -23,8 +23,10 @@ _WAYS_TO_BUY = ("reservation", "flex_start")
 _TPU_EXTRAS = ("tpu_runtime", "tpu_queue_timeout", "tpu_accept_leak_risk")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class GCPOptions(CloudOptions):
+    """What ``GCPCluster`` takes."""
+
     section: ClassVar[str] = "gcp"
     aliases: ClassVar[Mapping[str, Alias]] = {
         **CloudOptions.aliases,

@@ -21,7 +21,7 @@ _NEEDS_A_VM = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class LocalOptions(Options):
     section: ClassVar[str] = "local"
     runs_here: ClassVar[bool] = True

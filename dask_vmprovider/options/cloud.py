@@ -53,8 +53,10 @@ def _bucket(value: Any) -> str:
     return f"{_SAME_SCHEMES.get(scheme, scheme)}://{url[2]}{prefix}"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class CloudOptions(Options):
+    """What every real cloud takes."""
+
     aliases: ClassVar[Mapping[str, Alias]] = {
         **Options.aliases,
         "worker_ngpus": Alias("worker_gpu"),

@@ -33,8 +33,10 @@ def _is_local(credentials: Any) -> bool:
     return True
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Options(EnvironmentOptions):
+    """What every cluster takes, wherever it runs."""
+
     aliases: ClassVar[Mapping[str, Alias]] = {
         **EnvironmentOptions.aliases,
         "worker_module": Alias("worker_class", values.worker_module),

@@ -106,7 +106,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}? " if close else ""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Declared:
     """A set of options that is read from arguments, then variables, then Dask's YAML."""
 
@@ -118,6 +118,18 @@ class Declared:
 
     def __post_init__(self) -> None:
         """Subclasses refuse combinations here."""
+
+    # Once here, since generating these for each class's many fields slows the import.
+
+    def __eq__(self, other: object) -> bool:
+        names = (field.name for field in dataclasses.fields(self))
+        return type(other) is type(self) and all(
+            getattr(self, n) == getattr(other, n) for n in names
+        )
+
+    def __repr__(self) -> str:
+        shown = (field.name for field in dataclasses.fields(self) if field.repr)
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
 
     @classmethod
     def declarations(cls) -> dict[str, Declaration]:

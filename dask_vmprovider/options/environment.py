@@ -45,8 +45,10 @@ def _shell_text(value: Any) -> str:
     return parse.text(value)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class EnvironmentOptions(Declared):
+    """The software that the VMs get."""
+
     aliases: ClassVar[Mapping[str, Alias]] = {
         # Coiled's
         "container": Alias("docker_image"),
