@@ -4,7 +4,7 @@ READY := .venv/ready
 DOCS := docs
 DOCS_READY := .venv-docs/ready
 # More processes than a small machine has cores, since the tests often wait.
-PYTEST := $(BIN)/python -m pytest -q -n 3 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q -n 4 --dist worksteal
 
 .PHONY: demo test test-full lint docs site picture
 
@@ -18,9 +18,9 @@ test: $(READY)
 test-full: $(READY)
 	command -v chromium || (apt-get update && apt-get install -y chromium)
 	$(BIN)/python -m tests.clouds.system
+	$(PYTEST) -m "not live" --ignore tests/system
 	$(PYTEST) -n 2 -m "not live and not two_guests" tests/system
 	$(PYTEST) -n 0 -m two_guests tests/system
-	$(PYTEST) -m "not live" --ignore tests/system
 
 lint: $(READY)
 	$(BIN)/ruff check

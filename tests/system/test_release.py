@@ -19,8 +19,8 @@ start = Start()
 user_data = Boot(tls.boot_keys(start.cluster.id, None), 8788, 8786, {}).user_data(None, {})
 start.provider.launch(dataclasses.replace(start.request(role="scheduler"), user_data=user_data))
 """
-SHUT_DOWN = """[Service]
-ExecStart=sh -c "until systemctl is-active -q dask-vm; do sleep 1; done; sleep 10; poweroff"
+SHUT_DOWN = f"""[Service]
+ExecStart=sh -c "until grep -q :{8788:X} /proc/net/tcp; do sleep 1; done; sleep 10; poweroff"
 """
 
 
