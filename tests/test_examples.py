@@ -32,14 +32,10 @@ def run_on(cloud, script, **env):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    ("cloud", "name"),
-    [
-        ("gce", "gcp"),
-        pytest.param("ec2", "ec2", marks=slow),
-        pytest.param("azure", "azure_vms", marks=slow),
-    ],
+    ("cloud", "name"), [("gce", "gcp"), ("ec2", "ec2"), ("azure", "azure_vms")]
 )
 def test_four_workers_with_every_default(cloud, name):
     assert run_on(cloud, f"examples/{name}.py").splitlines() == [SUM, "VMs that did the work: 4"]
@@ -105,6 +101,7 @@ def test_a_first_cluster_prints_what_its_page_says(cloud, page, tmp_path):
     assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
 
 
+@pytest.mark.slow
 def test_the_runner_returns_the_commands_status_and_injects_faults():
     command = "from dask_vmprovider import EC2Cluster; EC2Cluster(bootstrap=False)"
     flags = ["--fault", "denied:launch", "--guest", "none"]

@@ -133,6 +133,7 @@ def test_two_thousand_inputs_outlast_a_preemption_and_a_lost_vm(cloud, launch, v
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_a_detached_batch_is_followed_from_another_computer_and_after_its_end(
     local, vm, folder, tmp_path
 ):

@@ -73,6 +73,7 @@ def test_a_script_with_no_workers_may_still_have_options_for_them(start_cloud, v
     assert [machine.machine_type for machine in cloud.machines] == ["m6i.2xlarge"]
 
 
+@pytest.mark.slow
 def test_a_warm_vm_is_reused_gets_what_changed_and_then_goes(local, vm, folder):
     write(folder, {"code/job.py": "import rate; print(rate.rate, open('a').read())", "a": "1"})
     write(folder, {"code/rate.py": "rate = 1"})

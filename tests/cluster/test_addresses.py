@@ -56,6 +56,7 @@ def check_both_addresses_from_both_sides(cluster):
     assert "-----BEGIN" not in settings + str(dask.config.config) + str(os.environ)
 
 
+@pytest.mark.slow
 def test_two_open_clusters_are_each_reached_by_address(start_cloud, launch):
     cloud = start_cloud("ec2")
     with ThreadPoolExecutor(1) as pool:

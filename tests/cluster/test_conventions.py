@@ -79,6 +79,7 @@ def test_a_scatter_gets_a_worker_which_is_then_known_by_its_address(launch, monk
     assert cluster.scheduler.status.name == "closed"
 
 
+@pytest.mark.slow
 def test_dask_ctl_can_keep_find_scale_and_delete_a_cluster(start_cloud):
     cloud = start_cloud("gce", guests="scheduler")
     assert discovered() == {}

@@ -72,6 +72,7 @@ def test_a_detached_job_outlives_its_client_and_its_workers(cloud, launch, tmp_p
     assert_nothing_left(cloud)
 
 
+@pytest.mark.slow
 def test_a_controller_that_is_killed_mid_launch_doubles_and_loses_nothing(cloud, launch):
     cloud.host.kind = "scheduler"
     cluster = launch(cloud, detached=True, **cloud.controller_options())

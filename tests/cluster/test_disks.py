@@ -8,6 +8,7 @@ from tests import kit
 
 @pytest.mark.parametrize("kind", ["ec2", "gce"])
 @pytest.mark.parametrize("options", [{"local_ssd": True}, {"disk_throughput": "1000 MiB/s"}])
+@pytest.mark.slow
 def test_fast_disks_are_picked_or_attached_and_their_cost_is_the_clouds(
     start_cloud, launch, kind, options
 ):

@@ -31,6 +31,7 @@ def billed(cloud, now):
     )
 
 
+@pytest.mark.slow
 def test_a_plan_picks_the_cheapest_that_fits_and_creates_nothing(cloud):
     plan = cluster_class(cloud).plan
     picked = plan(n_workers=3, worker_cpu=8, worker_memory="32 GiB")

@@ -135,6 +135,7 @@ def test_each_kind_of_google_bucket_gets_a_region_or_a_reason(start_cloud):
 
 
 @pytest.mark.filterwarnings("error::dask_vmprovider.errors.VMProviderWarning")
+@pytest.mark.slow
 def test_with_the_first_region_out_of_gpus_the_cluster_runs_in_the_second(
     cloud, launch, stand_in_gpus, capsys
 ):

@@ -70,6 +70,7 @@ def test_preemption_with_notice_recomputes_nothing(cloud, launch, tally):
     assert len(cloud.worker_vms) == 4
 
 
+@pytest.mark.slow
 def test_preemption_without_notice_restores_the_size(cloud, launch, tally):
     cluster = launch(cloud, n_workers=2, preemptible=True, worker_options=ONE_THREAD)
     with Client(cluster) as client:
@@ -208,6 +209,7 @@ def test_a_crash_loop_trips_the_breaker(launch):
     assert sum(event.stage == "booting" and "worker" in event.vm for event in cluster.history) == 3
 
 
+@pytest.mark.slow
 def test_processes_share_a_vm_and_are_counted_as_one(cloud, launch):
     cluster = launch(cloud, n_workers=1, processes=2)
     cluster.adapt(minimum=1, maximum=1)

@@ -13,6 +13,7 @@ def choices(plan):
     return [(each.offering.machine_type, each.offering.zone) for each in plan.groups[1].choices]
 
 
+@pytest.mark.slow
 def test_spot_workers_and_their_scheduler_go_to_the_zone_with_the_best_score(start_cloud, launch):
     cloud = start_cloud("ec2", guests="scheduler")
     cloud.scarcity.scores = {"us-east-2a": 2, "us-east-2b": 3, "us-east-2c": 8}

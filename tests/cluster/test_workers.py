@@ -39,6 +39,7 @@ def test_a_worker_is_retired_and_then_killed_beside_its_sibling(launch):
     assert stages(cluster) == history
 
 
+@pytest.mark.slow
 def test_the_worker_on_the_schedulers_vm_is_killed(launch):
     cluster = launch("local", worker_on_scheduler=True)
     with Client(cluster) as client:

@@ -14,6 +14,7 @@ from dask_vmprovider.errors import ConfigurationError, CredentialsError, Package
 from tests.environment.kit import git, make_project, make_wheel, members, planned, write
 
 
+@pytest.mark.slow
 def test_editable_path_git_and_wheel_installs_travel_as_wheels(index, laptop, vm, tmp_path):
     index.add("lib")
     home = tmp_path / "jo@work" / "my code"

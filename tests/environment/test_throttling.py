@@ -94,6 +94,7 @@ def test_a_download_that_is_cut_short_is_repeated(index, environment, vm, clock)
     assert vm.install(environment).versions == {"lib": "1.0"}
 
 
+@pytest.mark.slow
 def test_uvs_python_is_waited_for_if_conda_forge_fails(index, environment, vm, clock, monkeypatch):
     throttle(index, clock, "/python/", float("inf"))
     source = {"url": f"{index.url}absent", "sha256": "", "channel": index.url}

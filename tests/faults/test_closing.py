@@ -29,6 +29,7 @@ def test_a_timeout_for_closing_is_text_or_is_nonsense(cloud, launch, method):
 
 
 @pytest.mark.usefixtures("launch")
+@pytest.mark.slow
 def test_a_forked_child_leaves_the_with_block(cloud):
     body = """
     import os, signal

@@ -219,6 +219,7 @@ def test_deletion_is_refused(cloud, launch):
 
 
 @pytest.mark.usefixtures("launch")
+@pytest.mark.slow
 def test_deletion_is_refused_as_python_exits(cloud):
     with script(cloud, WAITS) as client:
         expect(client, "up")

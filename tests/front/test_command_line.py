@@ -136,6 +136,7 @@ def gated_script(folder):
     return script, gate
 
 
+@pytest.mark.slow
 def test_a_detached_script_is_picked_up_later_and_from_storage(local, vm, tmp_path):
     (script, gate), stored = gated_script(tmp_path), ("--output", tmp_path / "out")
     run = ("run", "--cloud", "local", "--detach", "--adapt", "0:1", *stored, *CHEAP_FLAGS)
@@ -157,6 +158,7 @@ def test_a_detached_script_is_picked_up_later_and_from_storage(local, vm, tmp_pa
     assert vm.json("report", name)["ended"]
 
 
+@pytest.mark.slow
 def test_with_no_storage_the_scheduler_stays_and_its_price_is_said(cloud, launch, vm, tmp_path):
     script = tmp_path / "job.py"
     script.write_text("print('done')")

@@ -15,6 +15,7 @@ from dask_vmprovider.errors import ConfigurationError, VMProviderWarning, WaitTi
 from tests.kit import CHEAP, assert_nothing_left, until
 
 
+@pytest.mark.slow
 def test_load_room_cordons_and_preemption(launch, local, tmp_path):
     one_slot = {"nthreads": 1, "resources": {"GPU": 1}}
     cluster = launch(

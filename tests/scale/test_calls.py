@@ -20,12 +20,14 @@ def test_a_hundred_workers_start_in_forty_calls(kind):
     assert start.requests.total() + start.batched <= 40, start.requests
 
 
+@pytest.mark.slow
 def test_a_thousand_workers_on_ec2_come_in_eighty_calls_and_go_in_ten():
     start, teardown = start_and_delete("ec2", 1000)
     assert start.requests.total() <= 80, start.requests
     assert teardown.requests.total() <= 10, teardown.requests
 
 
+@pytest.mark.slow
 def test_a_thousand_workers_on_gce_come_in_eighty_calls_and_go_in_batches():
     start, teardown = start_and_delete("gce", 1000)
     assert start.requests.total() + start.batched <= 80, start.requests

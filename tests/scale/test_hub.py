@@ -22,6 +22,7 @@ def test_the_hub_serves_agents_that_pull_and_report_at_once(start_hub, count):
     assert hub.heard() == names
 
 
+@pytest.mark.slow
 def test_the_hub_streams_a_large_file_in_and_out(start_hub):
     hub, _ = start_hub(4)
     before = hub.peak_megabytes
