@@ -104,7 +104,9 @@ def test_a_vm_with_cold_caches_gets_bytecode_and_the_deferred_packages(start_clo
     cloud = start_cloud("ec2")
     cloud.host.env["UV_CACHE_DIR"] = ""
     options = {"bootstrap": True, "package_sync_only": ["dask-vmprovider"]}
-    cluster = launch(cloud, worker_on_scheduler=True, **options)
+    # No VM waits for the bytecode, and this one has no boot to give the client a head start.
+    wait = """until grep -q '"bytecode": "' manifest.json; do sleep 0.2; done; sleep 3"""
+    cluster = launch(cloud, worker_on_scheduler=True, extra_bootstrap=wait, **options)
     with cluster.get_client() as client:
         assert client.submit(look).result() == (importlib.metadata.version("boto3"), 0b11)
     assert cluster.get_logs(source="system")["Scheduler"].count("Installing ") == 2
