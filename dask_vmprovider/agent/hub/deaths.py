@@ -15,6 +15,11 @@ _REMEMBERED = 20_000
 _ANSWER_SECONDS = 3
 
 
+def needs_scheduler(state: NodeState) -> bool:
+    """Whether ``complete`` may have to wait for its answer."""
+    return not state.keys().isdisjoint(("notice", "deaths", "failure"))
+
+
 class Deaths:
     def __init__(
         self, scheduler: Callable[[], DaskProcess | None], tell_scripts: Callable[[str], None]
