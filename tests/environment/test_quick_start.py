@@ -3,6 +3,7 @@
 import importlib
 import subprocess
 import sys
+import sysconfig
 import threading
 import venv
 import zipfile
@@ -66,7 +67,10 @@ def test_the_use_of_a_deferred_package_waits_until_it_is_whole(prefix, use):
     deferred.finish(prefix)
 
 
-def test_the_clients_bytecode_is_used_only_for_the_very_same_source(prefix, tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_the_clients_bytecode_is_used_only_for_the_very_same_source(
+    prefix, tmp_path, monkeypatch, has_cache
+):
     here, there = tmp_path / "client" / "shipped", site_of(prefix) / "shipped"
     for folder, word in ((here, "old"), (there, "new")):
         folder.mkdir(parents=True)
@@ -83,7 +87,12 @@ def test_the_clients_bytecode_is_used_only_for_the_very_same_source(prefix, tmp_
         del sys.modules[name]
     assert len(zipfile.ZipFile(tmp_path / "bytecode.zip").namelist()) == 3
 
-    on_vm.unpack(tmp_path / "bytecode.zip", prefix)
+    if has_cache:
+        (there / "__pycache__").mkdir()
+    on_vm.unpack(tmp_path / "bytecode.zip", tmp_path / "unpacked", sysconfig.get_python_version())
+    (tmp_path / "unpacked/uninstalled/__pycache__").mkdir(parents=True)
+    on_vm.move_in(tmp_path / "unpacked", prefix)
+    assert not (site_of(prefix) / "uninstalled").exists()
     code = (
         "import sys; sys.addaudithook(lambda e, a: e == 'compile' and print(a[1].split('/')[-1]))\n"
         "import shipped.edited; print(shipped.SAME, shipped.edited.WORD)"

@@ -21,6 +21,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, Iterator, Mapping
 
@@ -96,13 +98,21 @@ def _install_packages(tools: Tools, bytecode: Callable[[], Path | None]) -> Runt
     # A shared cache has them at once, and EXTRA_PIP_PACKAGES is resolved against them.
     may_defer = not (packages.read_state(home) or tools.shares_cache or tools.spec["extra_pip"])
     later = tools.target.get("deferred", {}) if may_defer else {}
-    runtime = packages.install(tools, without=later)
+    with tempfile.TemporaryDirectory(dir=tools.folder) as unpacked, ThreadPoolExecutor(1) as pool:
+
+        def unpack() -> bool:
+            archive = None if tools.shares_cache else bytecode()
+            if archive:
+                compiler.unpack(archive, Path(unpacked), tools.spec["python"])
+            return bool(archive)
+
+        early = pool.submit(unpack)  # while the installer waits for its downloads
+        runtime = packages.install(tools, without=later)
+        if has_bytecode := early.result() or unpack():
+            compiler.move_in(Path(unpacked), prefix)
     write_private(prefix / _PIP_CONFIG, _pip_config(tools))
-    archive = None if tools.shares_cache else bytecode()
-    if archive:
-        compiler.unpack(archive, prefix)
     store = tools.cache / "bytecode" if tools.shares_cache else None
-    compiler.start(runtime.python, store, _COMPILER_DELAY if archive else 0)
+    compiler.start(runtime.python, store, _COMPILER_DELAY if has_bytecode else 0)
     if not later:
         return runtime
     deferred.start(prefix, later, lambda: _install_the_rest(tools))

@@ -28,22 +28,31 @@ _UNUSED = re.compile(r"/(tests?|_?testing|f2py|distutils|sphinxext)/|/(conftest|
 _running: list[subprocess.Popen[bytes]] = []
 
 
-def unpack(archive: Path, prefix: Path) -> None:
-    """Put the client's bytecode beside the sources that are here. It is by their paths."""
-    for site in prefix.glob("lib/*/site-packages"):
-        if site.parent.is_symlink():  # conda has python3.1 for python3.11
-            continue
-        tag = "cpython-" + re.sub(r"\D", "", site.parent.name)
-        with zipfile.ZipFile(archive) as zipped:
-            for name in zipped.namelist():
-                source = site / name
-                if source.exists():
-                    folder = source.with_name("__pycache__")
-                    folder.mkdir(exist_ok=True)
-                    with contextlib.suppress(FileExistsError), open(
-                        folder / f"{source.stem}.{tag}.pyc", "xb"
-                    ) as compiled:
-                        compiled.write(zipped.read(name))
+def unpack(archive: Path, folder: Path, python: str) -> None:
+    """The client's bytecode, which is by its sources' paths, for this minor version of Python."""
+    tag = "cpython-" + python.replace(".", "")
+    with zipfile.ZipFile(archive) as zipped:
+        for name in zipped.namelist():
+            source = folder / name
+            compiled = source.with_name("__pycache__") / f"{source.stem}.{tag}.pyc"
+            compiled.parent.mkdir(parents=True, exist_ok=True)
+            compiled.write_bytes(zipped.read(name))
+
+
+def move_in(folder: Path, prefix: Path) -> None:
+    """Put what was unpacked beside the packages that are here, and keep what they have."""
+    # conda has the link python3.1 for python3.11.
+    sites = (each for each in prefix.glob("lib/*/site-packages") if not each.parent.is_symlink())
+    for site in sites:
+        for cache in list(folder.rglob("__pycache__")):
+            target = site / cache.relative_to(folder)
+            moves = [(cache, target)]
+            if target.exists():
+                moves = [(each, target / each.name) for each in cache.iterdir()]
+            for old, new in moves:
+                if not new.exists():
+                    with contextlib.suppress(OSError):  # such as a package that is not installed
+                        old.rename(new)
 
 
 def start(python: str, store: Path | None, delay: float = 0) -> None:
