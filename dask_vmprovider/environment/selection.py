@@ -70,7 +70,9 @@ def choose(
 def only_for_library(client: Client, names: set[str]) -> set[str]:
     """Those of the packages that are here only because this library needs them."""
     ours = closure(client, [OURS], client.markers)
-    return names & ours - {OURS} - closure(client, {*CORE, *names - ours}, client.markers)
+    # SciPy, scikit-learn and others try to import these small ones, or what they depend on.
+    others = {*CORE, "requests", "rich", *names - ours}
+    return names & ours - {OURS} - closure(client, others, client.markers)
 
 
 def only_for_client(names: Iterable[str], target: Target) -> set[str]:

@@ -38,13 +38,15 @@ def test_only_what_nothing_else_needs_is_deferred():
     later = selection.only_for_library(client, names)
     assert {"boto3", "botocore", "uv", "py-rattler", "google-api-python-client"} <= later
     assert not later & {"dask", "numpy", "jinja2", "python-dateutil", "dask-vmprovider"}
+    assert not later & {"rich", "charset-normalizer"}, "importing scikit-learn would wait for them"
     assert "botocore" not in selection.only_for_library(client, names | {"moto"})
 
 
 @pytest.mark.parametrize(
     "use", ["import late_one; print(late_one.V)", "print(metadata.version('Late_One'))"]
 )
-def test_the_use_of_a_deferred_package_waits_until_it_is_whole(prefix, use):
+def test_the_use_of_a_deferred_package_waits_until_it_is_whole(prefix, use, monkeypatch):
+    monkeypatch.setattr(deferred, "_DELAY", 3600)  # so it is the use that starts the install
     site, may_finish = site_of(prefix), threading.Event()
 
     def install():
