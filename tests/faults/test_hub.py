@@ -1,6 +1,7 @@
 """The hub of a running cluster, given requests that no client of ours would send."""
 
 import contextlib
+import http.client
 import json
 import random
 import socket
@@ -8,6 +9,7 @@ import socket
 import pytest
 
 from dask_vmprovider import store
+from dask_vmprovider.agent import protocol
 from dask_vmprovider.agent.hub import logs
 from dask_vmprovider.agent.wire import tls_context
 from tests.kit import assert_nothing_left, until
@@ -94,6 +96,40 @@ def test_the_hub_survives_bad_requests_and_idle_connections(cloud, cluster, door
     cluster.scale(2)
     until(lambda: len(cloud.worker_vms) == 2)
     assert cluster.errors == []
+
+
+@pytest.mark.usefixtures("launch")
+def test_stalled_workers_hold_up_no_other_worker(cloud, door):
+    worker = until(lambda: cloud.worker_vms)[0].private_address
+    report = json.dumps({"name": None, "state": {"stage": "booting"}, "lines": []}).encode()
+    until(lambda: door.post("worker", protocol.REPORT, report, source=worker) == 200)
+
+    def request(path, body):
+        return f"POST {path} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+
+    def status(replies):
+        code = int(replies.readline().split()[1])
+        replies.read(int(http.client.parse_headers(replies)["Content-Length"]))
+        return code
+
+    whole = request(protocol.REPORT, report)
+    halfway = {cut: door.secure("worker", worker) for cut in (5, len(whole) - 5)}
+    for cut, peer in halfway.items():
+        peer.sendall(whole[:cut])
+    # It reads none of the replies, which are more than the kernel will hold.
+    door.secure("worker", worker).sendall(f"GET {protocol.AGENT} HTTP/1.1\r\n\r\n".encode() * 500)
+
+    # The wait for the scheduler takes the connection to a thread, and the next report back.
+    peer = door.secure("worker", worker)
+    with peer.makefile("rb") as replies:
+        peer.sendall(whole + request(protocol.SCHEDULER_UP, b"null") + whole)
+        assert [status(replies) for _ in range(3)] == [200] * 3
+        peer.sendall(whole)
+        assert status(replies) == 200
+    for cut, peer in halfway.items():
+        peer.sendall(whole[cut:])
+        with peer.makefile("rb") as replies:
+            assert status(replies) == 200
 
 
 def test_the_logs_of_a_thousand_vms_are_bounded():
