@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from dask_vmprovider.azure import names
 from dask_vmprovider.azure.api import Api
 from dask_vmprovider.azure.groups import Groups
@@ -10,10 +12,13 @@ from dask_vmprovider.azure.options import AzureOptions
 from dask_vmprovider.errors import NetworkError
 from dask_vmprovider.firewall import NAME_PREFIX
 from dask_vmprovider.model import ClusterIdentity
+from dask_vmprovider.retry import pauses
 
 _RANGE = "10.213.0.0/16"
 _SUBNET = "dask"
 _RESERVED = ("gatewaysubnet", "azurebastion", "azurefirewall", "routeserversubnet")
+_UPDATE_SECONDS = 60
+"""After this the launch is tried anyway, and Azure's refusal says why."""
 
 
 class Networks:
@@ -42,7 +47,7 @@ class Networks:
 
     def existing(self, resource_id: str, kind: str, option: str) -> Json:
         """Something of the user's that must be in the cluster's region."""
-        if not (found := self._api.find(resource_id)):
+        if not (found := self._once_updated(resource_id)):
             raise NetworkError(
                 f"There is no {kind} {resource_id}.",
                 f"Check {option}, or leave it out, and one is made.",
@@ -77,6 +82,15 @@ class Networks:
             },
         }
         self._api.put(network, body)
+
+    def _once_updated(self, resource_id: str) -> Json | None:
+        """Azure refuses a VM whose network or security group is being changed."""
+        deadline, pause = time.monotonic() + _UPDATE_SECONDS, pauses(0.2, 5)
+        while True:
+            found = self._api.find(resource_id)
+            if names.state_of(found or {}) != "updating" or time.monotonic() > deadline:
+                return found
+            time.sleep(next(pause))
 
     def _choose(self, network: Json) -> Json:
         subnets: list[Json] = network["properties"].get("subnets") or []

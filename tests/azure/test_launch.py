@@ -203,3 +203,18 @@ def test_a_contributor_of_one_group_runs_dask_cloudproviders_example(cloud):
         assert client.submit(sum, [1, 2]).result() == 3
     assert_nothing_left(cloud)
     until(lambda: cloud.settle() or set(cloud.resources.things) == theirs)
+
+
+@pytest.mark.parametrize("busy", ["vnet", "security_group"])
+def test_a_start_waits_for_what_the_user_is_still_changing(cloud, busy):
+    rule = {"priority": 500, "access": "Allow", "direction": "Inbound", "protocol": "Tcp"}
+    rule |= {"sourceAddressPrefix": "*", "destinationPortRange": "8786-8788"}
+    rules = {"securityRules": [{"name": "a", "properties": rule}]}
+    cloud.operation_seconds = 2 * (busy == "vnet")
+    cloud.add_network("office")
+    cloud.operation_seconds = 2 * (busy == "security_group")
+    cloud.add(wire.SECURITY_GROUPS, "dask", properties=rules)
+    cloud.operation_seconds = 0
+
+    start = Start(resource_group="team", vnet="office", security_group="dask")
+    assert len(start.launch(role=SCHEDULER).vms) == 1
