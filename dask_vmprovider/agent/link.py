@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Mapping, cast
 
 from . import protocol
 from .journal import Journal
@@ -29,6 +29,7 @@ class Link:
         self.last_contact = time.monotonic()
         self.dismissed = False
         """Whether the hub has stopped counting this VM as one of the cluster's."""
+        self._credentials: Mapping[str, Any] = {}
         self._home = home
         self._journal = journal
         self._changed = changed
@@ -66,10 +67,18 @@ class Link:
                     self._changed.set()
                 return False
             self.last_contact = time.monotonic()
+            # A hub that has restarted has none until the client sends them again.
+            self._credentials = orders["credentials"] or self._credentials
             if orders != self.orders:
                 self.orders = orders
                 self._changed.set()
             return True
+
+    def credentials(self) -> Mapping[str, Any]:
+        """The forwarded token, or nothing. The hub may have got its first since the last report."""
+        if not self._credentials:
+            self.report()
+        return self._credentials
 
     def fetch(self, manifest: protocol.Manifest, name: str) -> Path:
         """A file of the manifest that is being installed, which may no longer be the newest."""

@@ -143,7 +143,7 @@ class Node:
         if not self._installed:
             self.cloud = clouds.load(manifest["cloud"])
             if manifest["forward_credentials"]:
-                self._env = self.cloud.serve_credentials(lambda: self._link.orders["credentials"])
+                self._env = self.cloud.serve_credentials(self._link.credentials)
             way_out, address = manifest.get("network", {}), self._link.hub.local_address
             self._env.update(network.configure(way_out, address, self._context(manifest)))
         context = self._context(manifest)

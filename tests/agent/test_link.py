@@ -7,18 +7,20 @@ from types import SimpleNamespace
 from dask_vmprovider.agent import link as module
 from dask_vmprovider.agent.journal import Journal
 from dask_vmprovider.agent.link import Link
+from tests.kit import until
 
 
 class Hub:
     def __init__(self):
-        self.state = None
+        self.state = self.credentials = None
         self.manifest = {"version": 1, "overrides": {}, "files": {"old.whl": "a" * 64}}
 
     def call(self, path, message=None):
         if path == "/manifest":
             return self.manifest
         self.state = message["state"]
-        return {"version": self.manifest["version"], "group": "worker", "interval": 3600}
+        orders = {"version": self.manifest["version"], "group": "worker", "interval": 3600}
+        return {**orders, "credentials": self.credentials}
 
     def download(self, digest, folder):
         folder.mkdir(exist_ok=True)
@@ -50,3 +52,19 @@ def test_an_install_gets_its_own_files_though_a_sync_has_come_since(tmp_path):
     link.report()
     assert link.manifest["version"] == 2
     assert link.fetch(installing, "old.whl").read_text() == "a" * 64
+
+
+def test_a_task_gets_a_token_that_reached_the_hub_after_the_last_report(tmp_path):
+    link = Link(Hub(), tmp_path, Journal(), threading.Event())
+    until(lambda: link.orders)
+    assert link.credentials() == {}
+    link.hub.credentials = {"token": "first"}
+    assert link.credentials() == {"token": "first"}
+
+
+def test_a_token_is_kept_until_a_restarted_hub_has_another(tmp_path):
+    link = Link(Hub(), tmp_path, Journal(), threading.Event())
+    for at_hub, for_tasks in ("first", "first"), (None, "first"), ("second", "second"):
+        link.hub.credentials = at_hub and {"token": at_hub}
+        link.report()
+        assert link.credentials() == {"token": for_tasks}
