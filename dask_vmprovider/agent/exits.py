@@ -23,6 +23,8 @@ UNRESPONSIVE = Failure(
 )
 _KERNEL_LOG = "/dev/kmsg"
 _RECENT_SECONDS = 30
+_FAULTING_THREAD = ("Current thread", "Stack (")
+"""How faulthandler heads its calls: among all threads, and alone."""
 _LAST_LINES = 8
 _LAST_BYTES = 1 << 16
 _NATIVE_CODE = (
@@ -171,7 +173,7 @@ def _crash_site(lines: Sequence[str]) -> list[str]:
     before = [
         line for line in lines[max(0, start - 2) : start] if line and " - INFO - " not in line
     ]
-    thread = itertools.dropwhile(lambda line: not line.startswith("Current thread"), lines[start:])
+    thread = itertools.dropwhile(lambda line: not line.startswith(_FAULTING_THREAD), lines[start:])
     calls = itertools.takewhile(
         lambda line: line and not re.search(r"/dask/_task_spec\.py|/distributed/worker\.py", line),
         thread,

@@ -19,7 +19,7 @@ _LARGEST_BATCH = 3 << 20
 _LEVEL = re.compile(r" - (DEBUG|INFO|WARNING|ERROR|CRITICAL) - ")
 _ERROR_START = re.compile(
     r"Traceback \(|During handling of the above|The above exception was"
-    r"|Fatal Python error|(Current thread|Thread) 0x"
+    r"|Fatal Python error|(Current thread|Thread) 0x|Stack \(most recent call first"
     r"|Exception: "  # a field of Dask's "Compute Failed", which may follow a repr of many lines
 )
 _ERROR_GOES_ON = re.compile(r"\s|$|(Key|State|Task): ")

@@ -20,7 +20,7 @@ from .steps import Failure, Runtime
 _LAUNCH = "import sys; sys.path.append(sys.argv.pop()); import dask_vm_agent.runner as r; r.main()"
 _STOP_SECONDS = 10
 _KEPT_LINES = 2000
-"""A crash prints the calls of every thread."""
+"""A crash can print the calls of every thread."""
 _LAST_SIGNAL = 64
 WORKER_EXIT = "dask-vm-worker-exit "
 """Begins a nanny's word of its worker's exit, which follows the last lines on standard error."""

@@ -189,6 +189,9 @@ def test_every_line_of_an_error_counts_as_one():
 + Fatal Python error: Segmentation fault
 + Current thread 0x00007f (most recent call first):
 +   File "job.py", line 3 in crash
++ Fatal Python error: Aborted
++ Stack (most recent call first):
++   File "job.py", line 4 in abort
 - 12:01 - distributed.nanny - WARNING - Restarting worker"""
     journal = Journal()
     for line in text.splitlines():

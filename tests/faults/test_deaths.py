@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import sys
+import threading
 import time
 
 import pytest
@@ -97,6 +98,31 @@ def test_every_other_death_is_explained_too(launch, die):
             assert words in message_of(client.submit(die, *how))
             until(lambda: len(cluster.errors) == count)  # noqa: B023
             assert words in cluster.errors[-1].summary
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("worker_class", ["distributed.Nanny", "distributed.Worker"])
+def test_busy_threads_do_not_hide_the_cause_of_a_crash(launch, die, worker_class):
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    def spin():
+        while True:
+            descend(500)
+
+    def abort_beside_busy_threads():
+        for _ in range(4):
+            threading.Thread(target=spin, daemon=True).start()
+        die("signal", signal.SIGABRT)
+
+    cluster = launch("local", n_workers=1, dask_config=AT_ONCE, worker_class=worker_class)
+    with cluster.get_client() as client:
+        said = message_of(client.submit(abort_beside_busy_threads))
+    assert "SIGABRT" in said
+    assert re.search(r", line \d+ in abort_beside_busy_threads", said)
+    # Reading their calls crashes only now and then, so check that it is not even tried.
+    log = until(lambda: "in die" in (text := "".join(cluster.get_logs().values())) and text)
+    assert "Thread 0x" not in log
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ import threading
 import time
 from typing import IO, Any, Callable, Mapping
 
-from . import modules
+from . import crashes, modules
 
 _CLOSING_SECONDS = 8
 _OPEN_FILES = 1 << 20
@@ -34,6 +34,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     spec = json.loads(requests.readline())
+    crashes.dump_only_the_faulting_thread()
     _allow_many_open_files()
     modules.enter(spec.get("working_folder"))
 

@@ -9,7 +9,7 @@ from distributed import Nanny, Worker
 from distributed.system import MEMORY_LIMIT
 from distributed.utils import import_term
 
-from . import modules, security_of
+from . import crashes, modules, security_of
 from .nanny import report_worker_exits
 
 
@@ -38,6 +38,7 @@ async def start(
         # It takes them as its command line does.
         options["resources"] = " ".join(f"{k}={v}" for k, v in options["resources"].items())
     report_worker_exits()
+    crashes.extend_to_nannies_workers()
     worker = worker_class(spec["scheduler"], **options)
     await worker
     operations.update(modules.worker_operations(worker))
