@@ -30,7 +30,7 @@ class Case:
     latency: float = 0.1
     boot_seconds: float = 45
     start_deadline: float = 240
-    close_deadline: float = 60
+    close_deadline: float = 120
 
     @property
     def floor(self):

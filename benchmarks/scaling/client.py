@@ -17,25 +17,38 @@ PULSE = 0.5
 """How often it shows that the loop is alive, so that a stall that never ends is seen too."""
 
 
-async def watch_loop(note, collector):
+class Collections:
+    """The processor time that garbage collection has taken."""
+
+    def __init__(self) -> None:
+        self.finished = 0.0
+        self._began: float | None = None
+        gc.callbacks.append(self._note)
+
+    def seconds(self) -> float:
+        # A loop that has waited takes the GIL before another thread can note the end.
+        began = self._began
+        return self.finished + (0 if began is None else time.process_time() - began)
+
+    def _note(self, phase: str, _: object) -> None:
+        began = time.process_time() if phase == "start" else None
+        self.finished, self._began = self.seconds(), began
+
+
+async def watch_loop(note, collections):
     """Note each record stall, and the processor time spent in it, which load does not inflate."""
     records = {"stall": 0.0, "busy_stall": 0.0, "own_stall": 0.0}
-
-    def time_collection(phase, _):
-        collector[phase] += time.thread_time()
-
-    gc.callbacks.append(time_collection)
     next_pulse = 0.0
     while True:
         began, used = time.monotonic(), time.process_time()
-        collected = collector["stop"] - collector["start"]
+        collected = collections.seconds()
         if began > next_pulse:
             next_pulse = began + PULSE
             note(pulse=[time.time(), used])
         await asyncio.sleep(BEAT)
         stall = time.monotonic() - began - BEAT
         busy = min(stall, time.process_time() - used)
-        own = busy - max(0, collector["stop"] - collector["start"] - collected)
+        own = busy - max(0, collections.seconds() - collected)
         for name, seconds in (("stall", stall), ("busy_stall", busy), ("own_stall", own)):
             if seconds > records[name]:
                 records[name] = seconds
@@ -45,8 +58,8 @@ async def watch_loop(note, collector):
 async def live(cluster_class, options, note):
     told_to_close = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, told_to_close.set)
-    collector = {"start": 0.0, "stop": 0.0}
-    watcher = asyncio.create_task(watch_loop(note, collector))
+    collections = Collections()
+    watcher = asyncio.create_task(watch_loop(note, collections))
     await asyncio.sleep(0)
 
     @contextlib.contextmanager
@@ -66,7 +79,7 @@ async def live(cluster_class, options, note):
     cluster = cluster_class(asynchronous=True, **options)
     used = time.process_time() - used
     note(constructor_stall=used)
-    collector["stop"] += used  # it has a column of its own
+    collections.finished += used  # it has a column of its own
     starting = asyncio.create_task(start())
     await told_to_close.wait()
     starting.cancel()
