@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import socket
 from dataclasses import dataclass
 from typing import ClassVar
 
+from dask_vmprovider.agent.ports import free_port
 from dask_vmprovider.errors import ConfigurationError
 from dask_vmprovider.model import SCHEDULER, Shape
 from dask_vmprovider.options import parse
@@ -36,10 +36,9 @@ class LocalOptions(Options):
                 raise ConfigurationError(
                     f"LocalVMCluster refuses {name}. {why}", "Leave it out of the rehearsal."
                 )
-        with socket.socket() as one, socket.socket() as other:
-            for name, probe in (("scheduler_port", one), ("hub_port", other)):
-                probe.bind(("127.0.0.1", 0))
-                object.__setattr__(self, name, getattr(self, name) or probe.getsockname()[1])
+        for name in ("scheduler_port", "hub_port"):
+            port = getattr(self, name) or free_port(but=(self.scheduler_port, self.hub_port))
+            object.__setattr__(self, name, port)
 
     def shape(self, group: str) -> Shape:
         return Shape((MACHINE_TYPE,), gpus=0 if group == SCHEDULER else self.worker_gpu or 0)

@@ -1,11 +1,13 @@
 """LocalVMCluster."""
 
 import logging
+from pathlib import Path
 
 import pytest
 
 from dask_vmprovider import LocalVMCluster
 from dask_vmprovider.errors import ConfigurationError, VMProviderWarning
+from dask_vmprovider.local.options import LocalOptions
 from tests.kit import until
 
 
@@ -37,3 +39,11 @@ def test_silence_logs_hides_progress_and_warnings_until_the_close(launch, capsys
     cluster.close()
     assert logger.isEnabledFor(logging.WARNING)
     assert capsys.readouterr().err == ""
+
+
+def test_no_other_programs_connection_can_be_given_its_ports_while_it_starts():
+    first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    options = LocalOptions()
+    ports = {options.scheduler_port, options.hub_port}
+    assert len(ports) == 2
+    assert ports.isdisjoint(range(first, last + 1))

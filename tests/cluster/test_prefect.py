@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from dask_vmprovider.agent.ports import free_port
 from tests.kit import assert_nothing_left, until
 
 QUIET = {
@@ -51,8 +51,7 @@ print(report())
 
 @contextlib.contextmanager
 def prefect_server(programs, environ):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}/api"
     command = [programs / "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
 

@@ -9,13 +9,13 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any, Mapping, Sequence
 
+from ..ports import free_port
 from . import results
 
 _PAUSE = 0.5
@@ -95,8 +95,7 @@ def main() -> None:
     spec = json.loads(Path(sys.argv[1]).read_text())
     folder, token = Path(spec["folder"]), spec["settings"]["token"]
     watch = Watch(Path(spec["work"]), spec["pull"], folder)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     server, stopping = _start(port, token, folder), []
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
     born, known = time.monotonic(), None
