@@ -6,7 +6,6 @@ small computer runs 10,000 Dask workers.
 
 import itertools
 import json
-import socket
 import time
 import uuid
 
@@ -14,6 +13,7 @@ from dask_vmprovider._support.clock import Clock
 from dask_vmprovider.agent.hub.jobs import Jobs
 from dask_vmprovider.agent.hub.server import serve
 from dask_vmprovider.agent.hub.state import Hub
+from dask_vmprovider.agent.ports import free_port
 from dask_vmprovider.agent.wire import tls_context
 from dask_vmprovider.aws.options import EC2Options
 from dask_vmprovider.boot.cloudinit import Boot
@@ -94,8 +94,7 @@ class Rig:
         keys = tls.boot_keys(cluster.id, None)
         self._hub = Hub(home, lambda: self._scheduler, Jobs(home, spawn=None))
         self._hub.update_manifest({"scheduler": {"name": vm_name(cluster.id, SCHEDULER, 0)}})
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = free_port()
         context = tls_context(keys.ca(SCHEDULER), keys.identity(SCHEDULER), server=True)
         serve(self._hub, "127.0.0.1", port, context)
         boot = Boot(keys, port, options.inner_scheduler_port, options.boot_timeout)
