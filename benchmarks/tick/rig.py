@@ -25,6 +25,7 @@ from dask_vmprovider.controller.state import GroupSpec
 from dask_vmprovider.model import SCHEDULER, VM, ClusterIdentity, Offering, VMState, vm_name
 from dask_vmprovider.provider import Launched
 from dask_vmprovider.transport import tls
+from dask_vmprovider.transport.dialers import Dialer
 from dask_vmprovider.transport.hub_client import HubClient
 from tests import kit
 
@@ -101,7 +102,7 @@ class Rig:
         self.control = ControlLoop(
             Controller(cluster, options, Role.FOUNDER, new_token, clock.now()),
             Caller(cluster, self._cloud, boot),
-            lambda address: PatientClient(address, port, keys),
+            lambda address: PatientClient(address, port, keys, Dialer()),
             new_token,
             clock,
         )
